@@ -1,0 +1,86 @@
+"""Each kernel, forward and backward, against its reference in eager mode and under torch.compile."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from bench.timing import race
+from reid_fast.data.generated import generated_set
+from reid_fast.data.layouts import read_dataset
+from reid_fast.kernels.mda import mda, mda_reference
+from reid_fast.kernels.nca import nca, nca_reference
+from reid_fast.kernels.pcl import pcl, pcl_reference
+from reid_fast.kernels.support import worst_error
+from reid_fast.training.recipe import load_recipe
+from reid_fast.training.trainer import Trainer
+
+pytestmark = pytest.mark.gpu
+
+
+def cases(pixels):
+    """The published batch: 64 images, node width 256, 512 channels."""
+    torch.manual_seed(0)
+
+    def random(*shape, scale=1.0):
+        return (scale * torch.randn(shape, device="cuda", dtype=torch.float16)).requires_grad_()
+
+    c, W, b = random(64, 256), random(256, 512, scale=0.04), random(256)
+    modality = torch.arange(64, device="cuda") % 2
+    return {
+        "nca": (nca, nca_reference, (random(64, pixels, 256), c, W, b, random(256, scale=0.06))),
+        "mda": (mda, mda_reference, (c, random(64, 256), modality, W, b, random(512, 2, scale=0.04))),
+        "pcl": (
+            pcl,
+            pcl_reference,
+            (random(32, pixels, 512, scale=0.01), random(32, pixels, 512, scale=0.01), 0.75),
+        ),
+    }
+
+
+def forward_and_backward(operation, arguments):
+    torch.compiler.cudagraph_mark_step_begin()
+    leaves = [x for x in arguments if torch.is_tensor(x) and x.requires_grad]
+    torch.autograd.grad(operation(*arguments).sum(), leaves)
+
+
+def peak_megabytes(call):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return round((torch.cuda.max_memory_allocated() - before) / 1e6, 1)
+
+
+@pytest.mark.parametrize(("name", "pixels"), [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 648)])
+def test_kernel(name, pixels, record):
+    fused, reference, arguments = cases(pixels)[name]
+    assert worst_error(fused, reference, arguments) <= 0.01  # the products around the kernel are fp16 too
+    operations = {
+        "eager reference": reference,
+        "reference, max-autotune": torch.compile(reference, mode="max-autotune", dynamic=False),
+        "kernel": fused,
+        "kernel, CUDA graph": torch.compile(fused, mode="reduce-overhead", dynamic=False),
+    }
+    calls = {path: partial(forward_and_backward, operation, arguments) for path, operation in operations.items()}
+    for path, time in race(calls, seconds=1).items():
+        memory = peak_megabytes(calls[path]) if path in ("eager reference", "kernel") else "-"
+        record(
+            "Kernels, forward and backward",
+            op=name,
+            pixels=pixels,
+            path=path,
+            ms=round(time["ms"], 4),
+            MB=memory,
+        )
+
+
+def test_training_step(record):
+    samples = read_dataset(generated_set()).train
+    trainers = {
+        path: Trainer(load_recipe("hff", [f"kernels={kernels}"]), samples, torch.device("cuda"), pretrained=False)
+        for path, kernels in (("equations as written", "false"), ("kernels", "true"))
+    }
+    plain, fused = (trainer.step()["loss"].item() for trainer in trainers.values())
+    assert fused == pytest.approx(plain, rel=0.02)
+    for path, time in race({path: trainer.step for path, trainer in trainers.items()}).items():
+        record("Training step, hff", path=path, ms=round(time["ms"], 2))

@@ -1,0 +1,30 @@
+"""Options and markers that tests/ and bench/ share."""
+
+import os
+
+import pytest
+
+from reid_fast.runtime.backends import has_gpu
+
+if not has_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("reid-fast")
+    group.addoption("--benchmark", action="store_true", dest="reid_benchmark", help="run the benchmarks in bench/")
+    group.addoption("--data", dest="reid_data", help="data set to benchmark on (default: the run's, or generated)")
+    group.addoption("--run", dest="reid_run", help="trained run to benchmark (default: train one briefly)")
+    group.addoption("--require-gpu", action="store_true", help="fail where there is no GPU, rather than skip")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not has_gpu():
+        raise pytest.UsageError("No NVIDIA GPU or driver was found.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.path.is_relative_to(item.config.rootpath / "bench") and not item.config.getoption("reid_benchmark"):
+        pytest.skip("needs --benchmark")

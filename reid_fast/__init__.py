@@ -1,0 +1,41 @@
+"""Person re-identification across visible and infrared cameras. Importing this loads no torch."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from reid_fast.errors import ReidError
+
+if TYPE_CHECKING:
+    from reid_fast.runtime.backends import Backend
+    from reid_fast.runtime.embedder import Embedder
+
+__all__ = ["ReidError", "load"]
+
+
+def load(path: str | os.PathLike[str], backend: Backend = "auto") -> Embedder:
+    """Open a bundle as an engine, or a run as the plain PyTorch reference.
+
+    `backend` is "auto", "tensorrt", "cuda" or "cpu". For a run it only chooses between the GPU and the CPU.
+    """
+    from reid_fast.runtime.backends import choose, open_engine
+    from reid_fast.runtime.bundle import Bundle, is_bundle
+
+    folder = Path(path)
+    if not folder.is_dir():
+        raise ReidError(f"There is no folder {folder}. Give the folder of a run or of a bundle.")
+    if is_bundle(folder):
+        return open_engine(Bundle.open(folder), backend)
+
+    from reid_fast.training.run import Run
+
+    run = Run.open(folder)
+    if backend == "tensorrt":
+        raise ReidError(f"{folder} is a run, and TensorRT needs a bundle. Run: reid-fast build {folder} --fp16")
+    device = choose(backend, among=("cuda", "cpu"))
+
+    from reid_fast.models.reference import Reference, load_network
+
+    return Reference(load_network(run.recipe.model, run.weights).to(device), run.record.modalities)

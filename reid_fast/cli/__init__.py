@@ -1,0 +1,41 @@
+"""The `reid-fast` command. Each command imports what it needs only when it runs."""
+
+import sys
+
+import typer
+
+from reid_fast.cli.build import build
+from reid_fast.cli.data import data
+from reid_fast.cli.demo import demo
+from reid_fast.cli.evaluate import evaluate
+from reid_fast.cli.search import search
+from reid_fast.cli.train import train
+from reid_fast.errors import ReidError
+
+_COMMANDS = {command.__name__: command for command in (data, train, build, evaluate, search, demo)}
+_EXTRAS = {"torch": "train", "timm": "train", "onnxscript": "export", "onnx_graphsurgeon": "export"}
+
+
+def main(only: str | None = None) -> None:
+    """Run the command line, or the one command named. A user's mistake ends in a message, not a traceback."""
+    app = typer.Typer(
+        help="Person re-identification across visible and infrared cameras.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in [only] if only else _COMMANDS:
+        app.command(name)(_COMMANDS[name])
+    try:
+        app()
+    except ReidError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its permissions and the free space.")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        extra = _EXTRAS[error.name]
+        sys.exit(f'Error: this needs {error.name}. In a clone of reid-fast, run: pip install ".[{extra}]"')

@@ -1,0 +1,36 @@
+"""`reid-fast data`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from reid_fast.cli.options import Json
+
+
+def data(folder: Annotated[Path, Argument(help="The data set.")], as_json: Json = False) -> None:
+    """Show a data set's layout, and the images, identities and modalities of each split."""
+    from reid_fast.data.dataset import Trial, identities_of
+    from reid_fast.data.layouts import read_dataset
+
+    dataset = read_dataset(folder)
+    trial = dataset.protocols[0].trials[0] if dataset.protocols else Trial([], [])
+    splits: dict[str, dict[str, Any]] = {
+        name: {
+            "images": len(samples),
+            "identities": len(identities_of(samples)),
+            "modalities": Counter(sample.modality for sample in samples),
+        }
+        for name, samples in (("train", dataset.train), ("query", trial.query), ("gallery", trial.gallery))
+    }
+    protocols = [protocol.name for protocol in dataset.protocols]
+    if as_json:
+        print(json.dumps({"layout": dataset.layout, "splits": splits, "protocols": protocols}, indent=2))
+        return
+    print(f"Layout: {dataset.layout}\nProtocols: {'; '.join(protocols) or 'none, as there are no test images'}")
+    print(f"{'split':<8}{'images':>8}{'identities':>12}  modalities")
+    for name, split in splits.items():
+        modalities = ", ".join(f"{count} {modality}" for modality, count in split["modalities"].items())
+        print(f"{name:<8}{split['images']:>8}{split['identities']:>12}  {modalities}")

@@ -1,0 +1,41 @@
+"""`reid-fast demo`, which `make demo` runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import reid_fast
+from reid_fast.cli.build import build, default_bundle
+from reid_fast.cli.evaluate import evaluate
+from reid_fast.cli.train import train
+
+_QUERIES, _MATCHES = 5, 8
+
+
+def demo(
+    data: Annotated[Path | None, Option(help="The data set. Default: the generated one.")] = None,
+    recipe: Annotated[str, Option(help="A recipe's name, or a TOML file.")] = "demo",
+) -> None:
+    """Train briefly, build an engine, check parity, score it, and draw a search."""
+    from reid_fast.data.generated import generated_set
+    from reid_fast.data.layouts import read_dataset
+    from reid_fast.evaluation.protocols import require_matchable
+    from reid_fast.evaluation.search import search
+    from reid_fast.evaluation.sheet import draw_sheet
+    from reid_fast.training.run import new_folder
+
+    dataset = read_dataset(data or generated_set())
+    require_matchable(dataset.protocols)
+    run = new_folder(recipe)
+    bundle, sheet = default_bundle(run, "fp16"), run / "search.png"
+    train(recipe, data, run)
+    build(run, fp16=True, out=bundle)
+    evaluate(bundle, dataset.root)
+
+    trial = dataset.protocols[0].trials[0]
+    queries = list({sample.identity: sample for sample in trial.query}.values())[:_QUERIES]
+    gallery = [sample for sample in trial.gallery if sample not in queries]
+    results = search(reid_fast.load(bundle), queries, gallery, _MATCHES)
+    draw_sheet(results, sheet, {sample.path: sample.identity for sample in (*queries, *gallery)})
+    print(f"Search results: {sheet}")

@@ -1,0 +1,36 @@
+"""`reid-fast evaluate`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import reid_fast
+from reid_fast.cli.options import Backend, BackendName, Json, Model
+
+
+def evaluate(
+    model: Model,
+    data: Annotated[Path, Option(help="The data set.")],
+    backend: Backend = BackendName.auto,
+    as_json: Json = False,
+) -> None:
+    """Score a model on a data set's test identities."""
+    from reid_fast.data.layouts import read_dataset
+    from reid_fast.evaluation import protocols
+
+    dataset = read_dataset(data)
+    embedder = reid_fast.load(model, backend.value)
+    results = protocols.evaluate(embedder, dataset.protocols)
+    if as_json:
+        every = [asdict(scores) for scores in results]
+        print(json.dumps({**every[0], "backend": embedder.backend, "protocols": every}, indent=2))
+        return
+    width = max(len(scores.protocol) for scores in results)
+    columns = "rank-1", "rank-5", "rank-10", "rank-20", "mAP", "mINP", "queries"
+    print(f"{'protocol':<{width}}" + "".join(f"{column:>9}" for column in columns))
+    for s in results:
+        figures = s.rank1, s.rank5, s.rank10, s.rank20, s.mean_ap, s.mean_inp
+        print(f"{s.protocol:<{width}}" + "".join(f"{100 * figure:9.1f}" for figure in figures) + f"{s.queries:9}")

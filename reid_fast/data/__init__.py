@@ -1,0 +1,1 @@
+"""Data sets, image files and the one preprocessing. Nothing here imports torch."""

@@ -1,0 +1,80 @@
+"""What a data set is, whatever its layout: training samples and test protocols."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Modality = Literal["visible", "infrared"]
+Rule = Literal["market", "sysu", "llcm", "regdb"]
+
+# A modality's position here is its code in tensors and in the ONNX input.
+MODALITIES: tuple[Modality, ...] = ("visible", "infrared")
+VISIBLE, INFRARED = 0, 1
+
+
+@dataclass(frozen=True)
+class Sample:
+    path: Path
+    identity: str
+    modality: Modality
+    camera: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    query: Sequence[Sample]
+    gallery: Sequence[Sample]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """One way to test a model. Its result is the mean over its trials."""
+
+    name: str
+    rule: Rule
+    trials: Sequence[Trial]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The first protocol is the headline one; a set with no test images has none."""
+
+    root: Path
+    layout: str
+    train: Sequence[Sample]
+    protocols: Sequence[Protocol]
+
+
+def identities_of(samples: Sequence[Sample]) -> list[str]:
+    return sorted({sample.identity for sample in samples})
+
+
+def modalities_of(samples: Sequence[Sample]) -> list[Modality]:
+    present = {sample.modality for sample in samples}
+    return [modality for modality in MODALITIES if modality in present]
+
+
+def hold_out(samples: Sequence[Sample], share: float, salt: str) -> tuple[list[Sample], list[Sample]]:
+    """Split by identity into (kept, held out), the same way on every machine.
+
+    Ranking takes two identities and so does training, so a set with fewer than four is kept whole.
+    """
+    names = sorted(identities_of(samples), key=lambda name: hashlib.sha256(f"{salt}/{name!a}".encode()).digest())
+    count = min(max(round(share * len(names)), 2), len(names) - 2) if share and len(names) >= 4 else 0
+    held = set(names[:count])
+    return [s for s in samples if s.identity not in held], [s for s in samples if s.identity in held]
+
+
+def protocols_among(samples: Sequence[Sample]) -> list[Protocol]:
+    """The protocols for images that come with no query and gallery lists."""
+    if not samples:
+        return []
+    visible, infrared = ([s for s in samples if s.modality == modality] for modality in MODALITIES)
+    if visible and infrared:
+        return [
+            Protocol("infrared to visible", "regdb", [Trial(infrared, visible)]),
+            Protocol("visible to infrared", "regdb", [Trial(visible, infrared)]),
+        ]
+    return [Protocol(f"{samples[0].modality}, each image against the rest", "market", [Trial(samples, samples)])]

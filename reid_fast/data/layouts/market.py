@@ -1,0 +1,34 @@
+"""Market-1501's layout: three flat folders, with identity and camera in each file's name."""
+
+import re
+from pathlib import Path
+
+from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial
+from reid_fast.data.folders import images_in, subfolder
+from reid_fast.errors import ReidError
+
+_NAME = re.compile(r"(-1|\d+)_c(\d+)", re.IGNORECASE)
+_JUNK = -1
+
+
+def read(root: Path) -> Dataset | None:
+    folders = [subfolder(root, name) for name in ("bounding_box_train", "query", "bounding_box_test")]
+    if not (folders[0] or folders[2]):
+        return None
+    train, query, gallery = (_samples(folder) if folder else [] for folder in folders)
+    protocols = [Protocol("Market-1501, single query", "market", [Trial(query, gallery)])]
+    return Dataset(root, "market1501", train, protocols if query or gallery else [])
+
+
+def _samples(folder: Path) -> list[Sample]:
+    samples = []
+    for path in images_in(folder):
+        name = _NAME.match(path.name)
+        if not name:
+            raise ReidError(
+                f"{path} does not start with an identity and a camera. "
+                "Name it like 0002_c1s1_000451_03.jpg, or move it out of the folder."
+            )
+        if int(name[1]) != _JUNK:
+            samples.append(Sample(path, f"{int(name[1]):04d}", "visible", int(name[2])))
+    return samples

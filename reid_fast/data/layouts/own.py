@@ -1,0 +1,46 @@
+"""Users' own crops: [train|test]/{visible,infrared}/<identity>/*."""
+
+import unicodedata
+from pathlib import Path
+
+from reid_fast.data.dataset import Dataset, Sample, hold_out, protocols_among
+from reid_fast.data.folders import MODALITY_FOLDERS, images_in, images_under, subfolder, subfolders
+from reid_fast.errors import ReidError
+
+_TEST_SHARE = 0.25
+
+
+def read(root: Path) -> Dataset | None:
+    splits = [subfolder(root, name) for name in ("train", "test")]
+    if any(split and _has_modality_folder(split) for split in splits):
+        train, test = (_samples(split) if split else [] for split in splits)
+    elif _has_modality_folder(root):
+        train, test = hold_out(_samples(root), _TEST_SHARE, salt="test")
+    else:
+        return None
+    return Dataset(root, "own", train, protocols_among(test))
+
+
+def _has_modality_folder(folder: Path) -> bool:
+    return any(inner.name.lower() in MODALITY_FOLDERS for inner in subfolders(folder))
+
+
+def _samples(split: Path) -> list[Sample]:
+    """Cameras are unknown, so each image gets its own: the Market rule then drops only the query itself."""
+    samples: list[Sample] = []
+    for folder in subfolders(split):
+        modality = MODALITY_FOLDERS.get(folder.name.lower())
+        if modality is None:
+            if images_under(folder):
+                raise ReidError(
+                    f"{folder} holds images, but its name is not a modality. "
+                    "Put them under visible/<identity>/ or infrared/<identity>/, or move the folder away."
+                )
+            continue
+        if loose := images_in(folder):
+            raise ReidError(f"{loose[0]} has no identity. Move it to {folder / '<identity>'}.")
+        for person in subfolders(folder):
+            identity = unicodedata.normalize("NFC", person.name).strip().casefold()
+            for path in images_under(person):
+                samples.append(Sample(path, identity, modality, camera=len(samples)))
+    return samples

@@ -1,0 +1,101 @@
+"""The one way from a file or an array to the network's input, for training, evaluation and every engine."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from reid_fast.data.dataset import Modality
+from reid_fast.errors import ReidError
+
+Pixels = NDArray[Any]
+Source = Pixels | str | os.PathLike[str]
+Color = Literal["rgb", "bgr"]
+Size = tuple[int, int]  # height, width
+
+MAX_PIXELS = 80_000_000
+_CLIPPED_SHARE = 0.01
+_MIN_IMAGES_FOR_THREADS = 16
+
+
+def decode(path: str | os.PathLike[str]) -> Pixels:
+    """Read a picture, upright, as RGB HxWx3 uint8 or as one-channel HxW uint8 or uint16."""
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ReidError(f"{path} has more than {MAX_PIXELS:,} pixels. Crop the person out of it first.")
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I") or image.mode == "F":
+                return _sensor_counts(np.asarray(image), path)
+            mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+            return np.asarray(image if image.mode == mode else image.convert(mode))
+    except FileNotFoundError as error:
+        raise ReidError(f"There is no file {path}. Check the path.") from error
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ReidError(f"{path} cannot be read as an image ({error}). Replace or remove the file.") from error
+
+
+def _sensor_counts(values: Pixels, path: str | os.PathLike[str]) -> Pixels:
+    if values.dtype.kind == "f" or values.min() < 0 or values.max() > 65535:
+        raise ReidError(f"{path} has floating-point or 32-bit pixels. Save it with 8 or 16 bits per pixel.")
+    return values.astype(np.uint16)
+
+
+def as_pixels(source: Source, color: Color = "rgb") -> tuple[Pixels, Color]:
+    """A checked HxW or HxWx3 array, with its channel order: files are always RGB."""
+    if isinstance(source, str | os.PathLike):
+        return decode(source), "rgb"
+    pixels = np.asarray(source)
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,)) or pixels.size == 0:
+        raise ReidError(f"An image has shape {pixels.shape}. Pass HxWx3 or HxW arrays with at least one pixel.")
+    if pixels.dtype not in (np.uint8, np.uint16):
+        raise ReidError(f"An image has type {pixels.dtype}. Pass uint8 or uint16 pixels, not normalised ones.")
+    return pixels, color
+
+
+def preprocess(source: Source, size: Size, modality: Modality, color: Color = "rgb") -> Pixels:
+    """One image as RGB uint8 of `size`. Infrared is made grey; mean and deviation belong to the network."""
+    pixels, color = as_pixels(source, color)
+    if pixels.dtype == np.uint16:
+        pixels = _stretch(pixels)
+    pixels = cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_LINEAR_EXACT)
+    if pixels.ndim == 3 and color == "bgr":
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+    if pixels.ndim == 3 and modality == "infrared":
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels
+
+
+def _stretch(counts: Pixels) -> Pixels:
+    """Spread a 16-bit crop's 1st to 99th percentile over 0..255, which ignores offsets and hot pixels."""
+    clipped = min(int(np.ceil(_CLIPPED_SHARE * counts.size)), (counts.size - 1) // 4)
+    ranks = [clipped, counts.size - 1 - clipped]
+    low, high = np.partition(counts, ranks, axis=None)[ranks].astype(np.float32)
+    return np.rint(np.clip((counts - low) * (255 / max(high - low, 1)), 0, 255)).astype(np.uint8)
+
+
+def preprocess_batch(
+    sources: Sequence[Source], size: Size, modalities: Sequence[Modality], color: Color = "rgb"
+) -> Pixels:
+    """Images as one (N, H, W, 3) uint8 array. Files are decoded on all cores."""
+    batch = np.empty((len(sources), *size, 3), np.uint8)
+
+    def fill(rows: range) -> None:
+        for row in rows:
+            batch[row] = preprocess(sources[row], size, modalities[row], color)
+
+    rows = range(len(sources))
+    if len(rows) < _MIN_IMAGES_FOR_THREADS or isinstance(sources[0], np.ndarray):
+        fill(rows)
+    else:
+        workers = min(os.cpu_count() or 1, 8)
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(fill, (rows[first::workers] for first in range(workers))))
+    return batch

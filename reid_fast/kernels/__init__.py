@@ -1,0 +1,1 @@
+"""Triton kernels as torch custom ops, each beside its plain PyTorch reference."""

@@ -1,0 +1,97 @@
+"""What the kernels share: launching, and the check against the reference on first use."""
+
+import functools
+import importlib.util
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reid_fast.errors import ReidError
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON:
+    import triton.language as tl
+    from triton import jit
+else:  # CPU builds of torch come without Triton, and need only the references beside the kernels.
+    tl, jit = SimpleNamespace(constexpr=int), lambda kernel: kernel
+
+# The largest error allowed, as a share of the reference tensor's largest entry.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+Operation = Callable[..., Tensor]
+Example = Callable[[Callable[..., Tensor]], tuple[Any, ...]]
+
+_this_thread = threading.local()
+
+
+@jit
+def tanh(x):
+    """Triton has no tanh that works both on a GPU and in its interpreter."""
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+def uses_triton(tensor: Tensor) -> bool:
+    return HAS_TRITON and tensor.is_cuda
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+    """Run a kernel on the device of its first argument, which need not be the current one."""
+    with torch.cuda.device_of(arguments[0]):
+        kernel[grid](*arguments, **options)
+
+
+def worst_error(fused: Operation, reference: Operation, arguments: Sequence[Any]) -> float:
+    """The kernel's largest relative error, over value and gradients, against the reference in float64."""
+
+    def value_and_gradients(operation: Operation, convert: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        inputs = [convert(x.detach()).requires_grad_() if _is_float(x) else x for x in arguments]
+        value = operation(*inputs)
+        upstream = torch.arange(value.numel(), device=value.device).view(value.shape) % 5 / 2 - 0.75
+        leaves = [x for x in inputs if _is_float(x)]
+        return [value.detach(), *torch.autograd.grad(value, leaves, upstream.to(value.dtype))]
+
+    pairs = zip(value_and_gradients(fused, lambda x: x), value_and_gradients(reference, Tensor.double), strict=True)
+    errors = [(got - want).abs().max() / want.abs().max().clamp(min=1e-6) for got, want in pairs]
+    return torch.stack(errors).nan_to_num(float("inf")).max().item()
+
+
+def _is_float(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.is_floating_point()
+
+
+def check_on_first_use(
+    fused: Operation, reference: Operation, example: Example, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Raise unless the kernel agrees with its reference on this device. Runs once per device and type."""
+    if not getattr(_this_thread, "checking", False):
+        _check_once(fused, reference, example, device, dtype)
+
+
+@functools.cache
+def _check_once(
+    fused: Operation, reference: Operation, example: Example, device: torch.device, dtype: torch.dtype
+) -> None:
+    if dtype not in TOLERANCE:
+        raise ReidError(f"{fused.__name__} does not take {dtype}. Use float32, float16 or bfloat16.")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise ReidError(f"{fused.__name__} checks itself on first use. Call it once before capturing a graph.")
+
+    def measure() -> float:
+        _this_thread.checking = True
+        generator = torch.Generator().manual_seed(0)
+        arguments = example(lambda *shape: torch.randn(shape, generator=generator).to(device, dtype))
+        return worst_error(fused, reference, arguments)
+
+    # Inside a custom op autograd is off, and autocast may be on. A new thread starts with neither setting.
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(measure).result()
+    if error > TOLERANCE[dtype]:
+        raise ReidError(
+            f"{fused.__name__} differs from its reference by {error:.2g} on {device} in {dtype}. Install the "
+            "Triton version that this torch was built for, or train with --set kernels=false."
+        )

@@ -1,0 +1,46 @@
+"""Choosing the torch device and its arithmetic."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """The type for mixed precision: bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def exact_float32() -> AbstractContextManager[None]:
+    """Stop cuDNN from rounding fp32 convolutions to TF32, which it does by default."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
+@contextmanager
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Autocast. On a CPU, plain attention over 33 tokens is several times faster backward than the fused form."""
+    attention = sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), attention:
+        yield
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors' pages, which takes a quarter off a CPU training step.
+
+    By default it returns large blocks to the kernel, and every step faults them in again. The setting holds
+    for the whole process, so only commands call this.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)

@@ -1,0 +1,46 @@
+"""The ResNet and the ViT that timm supplies."""
+
+from typing import Any
+
+import timm
+from timm.models.resnet import ResNet
+from timm.models.vision_transformer import VisionTransformer
+from torch import nn
+
+from reid_fast.errors import ReidError
+
+MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+
+
+def create_resnet(name: str, last_stride: int, pretrained: bool) -> ResNet:
+    resnet = _create(name, ResNet, "model.backbone", pretrained)
+    if last_stride == 1:
+        for module in resnet.layer4[0].modules():
+            if isinstance(module, nn.Conv2d):
+                module.stride = (1, 1)
+            elif isinstance(module, nn.AvgPool2d):  # the shortcut of the ResNet-D family
+                module.kernel_size = module.stride = 1
+    return resnet
+
+
+def create_vit(name: str, depth: int, pretrained: bool) -> VisionTransformer:
+    vit = _create(name, VisionTransformer, "model.transformer", pretrained)
+    if depth > len(vit.blocks):
+        raise ReidError(f"{name} has {len(vit.blocks)} layers. Set model.depth to that or less.")
+    return vit
+
+
+def _create(name: str, kind: type, key: str, pretrained: bool) -> Any:
+    remedy = f"Set {key} to one of timm's {kind.__name__} models."
+    if not timm.is_model(name):
+        raise ReidError(f"timm has no model {name!r}. {remedy}")
+    try:
+        model = timm.create_model(name, pretrained=pretrained, num_classes=0)
+    except (OSError, RuntimeError) as error:
+        raise ReidError(
+            f"The pretrained weights of {name} could not be loaded ({error}). Check the name and the "
+            "connection to huggingface.co, or train from scratch with --set model.pretrained=false."
+        ) from error
+    if not isinstance(model, kind):
+        raise ReidError(f"{name} is a {type(model).__name__}. {remedy}")
+    return model

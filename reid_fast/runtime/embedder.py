@@ -1,0 +1,122 @@
+"""What every loaded model offers. A back end supplies only `_forward`."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from reid_fast.data.dataset import MODALITIES, Modality
+from reid_fast.data.preprocess import Color, Pixels, Size, Source, as_pixels, preprocess_batch
+from reid_fast.errors import ReidError
+
+Vectors = NDArray[np.float32]
+Codes = NDArray[np.int32]
+
+
+class Embedder(ABC):
+    """Turns person crops into unit vectors whose dot product is their similarity."""
+
+    backend: str
+
+    def __init__(self, size: Size, dimension: int, modalities: Sequence[Modality], max_batch: int) -> None:
+        self.size = size
+        self.dimension = dimension
+        self.modalities = tuple(modalities)
+        self.max_batch = max_batch
+
+    def __repr__(self) -> str:
+        return f"<reid_fast model on {self.backend}: {self.size[0]}x{self.size[1]} to {self.dimension}>"
+
+    @abstractmethod
+    def _forward(self, pixels: Pixels, codes: Codes) -> Vectors:
+        """Embed 1 to `max_batch` preprocessed images, (N, H, W, 3) uint8, with (N,) modality codes."""
+
+    def embed(
+        self,
+        images: Source | Iterable[Source],
+        modality: Modality | Sequence[Modality] | None = None,
+        color: Color = "rgb",
+    ) -> Vectors:
+        """Embed paths or arrays of any size as (N, D) float32 rows of unit length, in the input's order.
+
+        `modality` is one name for all the images, or a name for each. It may be left out for a model
+        trained on one modality, and for one-channel pictures, which are then taken as infrared.
+        """
+        if color not in ("rgb", "bgr"):
+            raise ReidError(f"There is no channel order {color!r}. Choose rgb or bgr.")
+        sources = _as_list(images)
+        if modality is None or isinstance(modality, str):
+            modalities = [self.modality_of(sources, modality)] * len(sources)
+        else:
+            modalities = [self.modality_of([], name) for name in modality]
+        if len(modalities) != len(sources):
+            raise ReidError(f"{len(sources)} images came with {len(modalities)} modalities. Give one, or one each.")
+        vectors = np.empty((len(sources), self.dimension), np.float32)
+        for start in range(0, len(sources), self.max_batch):
+            rows = slice(start, start + self.max_batch)
+            pixels = preprocess_batch(sources[rows], self.size, modalities[rows], color)
+            vectors[rows] = self._forward(pixels, modality_codes(modalities[rows]))
+        if not np.isfinite(vectors).all():
+            raise ReidError(
+                f"The {self.backend} back end returned non-finite values. Build the bundle again without "
+                "--fp16, or with --data holding images like these so that the overflow is found."
+            )
+        return vectors
+
+    def embed_boxes(
+        self, frame: Source, boxes: ArrayLike, modality: Modality | None = None, color: Color = "rgb"
+    ) -> Vectors:
+        """Embed (N, 4) boxes x1, y1, x2, y2 of one frame. A box with no pixel inside gives a row of zeros."""
+        pixels, color = as_pixels(frame, color)
+        corners = np.asarray(boxes, np.float64)
+        if corners.shape != (0,) and (corners.ndim != 2 or corners.shape[1] != 4):
+            raise ReidError(f"The boxes have shape {corners.shape}. Pass (N, 4) rows of x1, y1, x2, y2.")
+        height, width = pixels.shape[:2]
+        corners = np.clip(corners.reshape(-1, 4), 0, [width, height, width, height])
+        inside = (corners[:, 2:] > corners[:, :2]).all(axis=1)  # false for NaN too
+        outer = np.hstack([np.floor(corners[inside, :2]), np.ceil(corners[inside, 2:])]).astype(int)
+        vectors = np.zeros((len(corners), self.dimension), np.float32)
+        crops = [pixels[y1:y2, x1:x2] for x1, y1, x2, y2 in outer]
+        vectors[inside] = self.embed(crops, self.modality_of([pixels], modality), color)
+        return vectors
+
+    def embed_pixels(self, pixels: Pixels, codes: Codes) -> Vectors:
+        """The network alone, on any number of preprocessed images. Its output is not checked."""
+        parts = (slice(start, start + self.max_batch) for start in range(0, len(pixels), self.max_batch))
+        return np.concatenate([self._forward(pixels[rows], codes[rows]) for rows in parts])
+
+    def modality_of(self, sources: Sequence[Source], modality: Modality | None, option: str = "modality") -> Modality:
+        """The modality in which to embed these images. `option` is what the user sets to give it."""
+        if modality is None:
+            if len(self.modalities) == 1:
+                return self.modalities[0]
+            if all(as_pixels(source)[0].ndim == 2 for source in sources):
+                return "infrared"
+            raise ReidError(
+                "This model was trained on both modalities, and a three-channel picture could be either. "
+                f"Set {option} to visible or infrared."
+            )
+        if modality not in MODALITIES:
+            raise ReidError(f"There is no modality {modality!r}. Choose visible or infrared.")
+        if modality not in self.modalities:
+            raise ReidError(
+                f"This model was trained on {self.modalities[0]} images only. "
+                f"To embed {modality} images, train on a set that has them."
+            )
+        return modality
+
+
+def modality_codes(modalities: Iterable[Modality]) -> Codes:
+    return np.array([MODALITIES.index(modality) for modality in modalities], np.int32)
+
+
+def _as_list(images: Source | Iterable[Source]) -> list[Source]:
+    """One path, one HxW or HxWx3 array, or any number of them. A stack of arrays counts as several."""
+    if isinstance(images, str | os.PathLike):
+        return [images]
+    if isinstance(images, np.ndarray) and images.dtype.kind not in "OU" and len(images):
+        one_image = images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4)
+        return [images] if one_image else list(images)
+    return list(images)

@@ -1,0 +1,91 @@
+"""A run's folder: what it holds, and how it is created and found."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from reid_fast.data.dataset import Modality
+from reid_fast.errors import ReidError
+from reid_fast.storage import read_record, staged, write_record
+from reid_fast.training.recipe import Recipe, load_recipe
+
+FORMAT = 1
+RUNS = Path("runs")
+RECORD, RECIPE, METRICS = "run.json", "recipe.toml", "metrics.jsonl"
+WEIGHTS, STATE = "weights.safetensors", "state.safetensors"
+
+
+class RunRecord(msgspec.Struct, frozen=True):
+    format: int
+    data: str | None  # None stands for the generated set
+    data_digest: str  # of the training list, so that --resume notices other data
+    modalities: list[Modality]
+    validation_identities: list[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    record: RunRecord
+    recipe: Recipe
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        for name in (RECORD, RECIPE):
+            if not (folder / name).is_file():
+                raise ReidError(f"{folder} is not a whole run: it has no {name}. Give a folder that train wrote.")
+        record = read_record(folder / RECORD, RunRecord, FORMAT, "Copy the run again, or retrain.")
+        return cls(folder, record, load_recipe(folder / RECIPE))
+
+    def save(self) -> None:
+        with staged(self.folder / RECIPE) as draft:
+            draft.write_bytes(msgspec.toml.encode(self.recipe))
+        write_record(self.folder / RECORD, self.record)
+
+    @property
+    def weights(self) -> Path:
+        if not (self.folder / WEIGHTS).is_file():
+            raise ReidError(
+                f"{self.folder} has no {WEIGHTS}, so its training has not finished. "
+                f"Finish it with: reid-fast train --resume --out {self.folder}"
+            )
+        return self.folder / WEIGHTS
+
+
+def new_folder(recipe_name: str) -> Path:
+    return RUNS / f"{Path(recipe_name).stem}-{datetime.now():%Y%m%d-%H%M%S}"
+
+
+def newest_run(finished: bool) -> Path:
+    """The run under ./runs that finished last or, with `finished=False`, that started last."""
+    marks = list(RUNS.glob(f"*/{WEIGHTS if finished else RECORD}"))
+    if not marks:
+        kind = "finished run" if finished else "run"
+        raise ReidError(f"There is no {kind} under {RUNS.resolve()}. Name the run's folder, or train first.")
+    return max(marks, key=lambda path: path.stat().st_mtime_ns).parent
+
+
+def refuse_to_overwrite(folder: Path) -> None:
+    """A new run may take an empty folder, or that of a run which failed before it saved anything."""
+    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} if folder.exists() else set()
+    if names & {WEIGHTS, STATE}:
+        raise ReidError(f"{folder} already holds a run. Choose another --out, or continue it with --resume.")
+    if names and (RECORD not in names or names - {RECORD, RECIPE, METRICS}):
+        raise ReidError(f"{folder} holds other files. Choose a new or empty folder for --out.")
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Keep a second process from training into the same folder. The lock ends with the process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise ReidError(f"Another process is training into {folder}. Choose another --out.") from error
+        yield

@@ -1,0 +1,124 @@
+"""One training step, and the state that it changes."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from reid_fast.data.dataset import INFRARED, Sample
+from reid_fast.errors import ReidError
+from reid_fast.models.devices import fast_dtype, mixed_precision
+from reid_fast.models.hff import HFF
+from reid_fast.training.augment import augment
+from reid_fast.training.batches import PairSampler, decode_once
+from reid_fast.training.losses import Objective
+from reid_fast.training.recipe import Recipe, Schedule
+
+
+def rate_factor(schedule: Schedule, step: int, steps: int, steps_per_epoch: int) -> float:
+    """The share of the full learning rate at a step, counted from 0."""
+    warmup = min((step + 1) / max(schedule.warmup * steps, 1), 1)
+    if schedule.decay == "cosine":
+        return warmup * (1 + math.cos(math.pi * step / steps)) / 2
+    return warmup * 0.1 ** (step // (schedule.decay_epochs * steps_per_epoch))
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, samples: Sequence[Sample], device: torch.device, pretrained: bool) -> None:
+        self.recipe, self.device = recipe, device
+        self.pixels = decode_once(samples, recipe.model.size)
+        self.sampler = PairSampler(samples, recipe.batch, recipe.seed)
+        self.steps_per_epoch = math.ceil(len(samples) / self.sampler.batch_size)
+        self.steps = recipe.schedule.steps or recipe.schedule.epochs * self.steps_per_epoch
+        self.done = 0
+        # Dropping colour prepares a network for infrared. With visible images alone it only loses a cue.
+        self.augment = recipe.augment if INFRARED in self.sampler.codes else replace(recipe.augment, grey=0.0)
+
+        torch.manual_seed(recipe.seed)
+        self.network = HFF(recipe.model, pretrained, fused=recipe.kernels)
+        self.objective = Objective(recipe.loss, self.network.dimension, self.sampler.classes, recipe.kernels)
+        self.modules = nn.ModuleDict({"network": self.network, "objective": self.objective})
+        self.modules.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.dtype = fast_dtype(device) if recipe.precision == "mixed" else torch.float32
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.optimizer = self._optimizer()
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        """A part whose rate is scaled to zero is frozen, which also saves its weight gradients."""
+        settings = self.recipe.optimizer
+        scales = {
+            "network.backbone.": settings.backbone_scale,
+            "network.layers.": settings.transformer_scale,
+            "network.": settings.fusion_scale,
+            "objective.": 1.0,
+        }
+        groups: dict[float, list[Tensor]] = {}
+        for name, parameter in self.modules.named_parameters():
+            scale = next(scale for prefix, scale in scales.items() if name.startswith(prefix))
+            parameter.requires_grad_(scale > 0)
+            if scale > 0:
+                groups.setdefault(scale, []).append(parameter)
+        parameters = [{"params": group, "scale": scale} for scale, group in groups.items()]
+        if settings.name == "sgd":
+            return torch.optim.SGD(parameters, momentum=0.9, weight_decay=settings.weight_decay, fused=True)
+        return torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+
+    def rate(self, step: int) -> float:
+        factor = rate_factor(self.recipe.schedule, step, self.steps, self.steps_per_epoch)
+        return self.recipe.optimizer.lr * factor
+
+    def step(self) -> dict[str, Tensor]:
+        """Train on the next batch. The losses stay on the device, so nothing here waits for it."""
+        rows = self.sampler.rows(self.done)
+        pixels, codes, labels = (
+            torch.from_numpy(array[rows]).to(self.device, non_blocking=True)
+            for array in (self.pixels, self.sampler.codes, self.sampler.labels)
+        )
+        images = augment(pixels, self.augment, np.random.default_rng([self.recipe.seed, 2, self.done]))
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["scale"] * self.rate(self.done)
+
+        with mixed_precision(self.device, self.dtype):
+            features = self.network(images, codes)
+        losses = self.objective(features, labels)
+        self.scaler.scale(losses["loss"]).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.done += 1
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    def is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in self.modules.state_dict().values())
+
+    def state(self) -> dict[str, Tensor]:
+        """All that `restore` needs, as named tensors."""
+        state = {f"modules/{name}": tensor for name, tensor in self.modules.state_dict().items()}
+        for name, parameter in self.modules.named_parameters():
+            for slot, tensor in self.optimizer.state.get(parameter, {}).items():
+                state[f"optimizer/{name}/{slot}"] = tensor
+        return state | {"done": torch.tensor(self.done), "loss_scale": torch.tensor(self.scaler.get_scale())}
+
+    def restore(self, path: Path) -> None:
+        parameters = dict(self.modules.named_parameters())
+        try:
+            state = load_file(path)
+            self.modules.load_state_dict({name: state[f"modules/{name}"] for name in self.modules.state_dict()})
+        except (SafetensorError, KeyError, RuntimeError) as error:
+            raise ReidError(f"{path} is damaged. Delete it, and --resume starts the run again.") from error
+        for key, tensor in state.items():
+            if key.startswith("optimizer/"):
+                _, name, slot = key.split("/")
+                parameter = parameters[name]
+                # Fused optimisers walk memory in order, so a slot needs its parameter's layout.
+                like = torch.empty_like(parameter if tensor.dim() else tensor, device=self.device)
+                self.optimizer.state[parameter][slot] = like.copy_(tensor)
+        self.done = int(state["done"])
+        if self.dtype == torch.float16:
+            self.scaler = torch.amp.GradScaler(self.device.type, init_scale=float(state["loss_scale"]))

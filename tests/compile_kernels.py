@@ -1,0 +1,79 @@
+"""Compile every kernel launch for real chips, with no GPU, and print each one's resources as JSON.
+
+It runs as a script because a process either interprets its kernels or compiles them.
+"""
+
+import json
+import re
+import subprocess
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from reid_fast.kernels import mda, nca, pcl
+
+CHIPS = (87, 90)
+TYPES = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.bool: "*i1",
+    int: "i32",
+    float: "fp32",
+}
+
+
+def launches(dtype, N, D, C):
+    """What the ops launch, forward and backward, for a batch of 64."""
+    recorded = []
+    for module in (mda, nca, pcl):
+        module.launch = lambda kernel, grid, *arguments, **options: recorded.append((kernel, arguments, options))
+        module.check_on_first_use = lambda *_: None
+
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    for value in (
+        nca.nca_fused(zeros(64, N, D), zeros(64, N, D), zeros(64, N, D), zeros(64, D), zeros(D).float()),
+        mda.mda_fused(zeros(64, D), zeros(64, D), zeros(64, 2), zeros(64, 1) > 0),
+        pcl.pcl_fused(zeros(32, N, C), zeros(32, N, C), 0.75),
+        pcl.pcl_fused(zeros(32, C, N).mT, zeros(32, C, N).mT, 0.75),
+    ):
+        value.backward(torch.ones_like(value))
+    return recorded
+
+
+def source(kernel, arguments):
+    """Specialise as a launch does: ones become constants, and multiples of 16 are marked as such."""
+    signature, constants, attributes = {}, {}, {}
+    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+        if parameter.is_constexpr or (type(value) is int and value == 1):
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+            continue
+        signature[parameter.name] = TYPES[value.dtype if torch.is_tensor(value) else type(value)]
+        if torch.is_tensor(value) or (type(value) is int and value % 16 == 0):
+            attributes[index,] = [["tt.divisibility", 16]]
+    return ASTSource(kernel, signature, constants, attributes)
+
+
+def resources(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    usage = {name: int(re.search(rf"{name.upper()}:(\d+)", report)[1]) for name in ("reg", "stack", "local")}
+    return usage | {"shared": compiled.metadata.shared}
+
+
+if __name__ == "__main__":
+    # The published sizes in each type, then 288x144's 45 pixels with widths that align with nothing.
+    cases = [(dtype, 32, 256, 512) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+    for dtype, *sizes in [*cases, (torch.bfloat16, 45, 250, 500)]:
+        for kernel, arguments, options in launches(dtype, *sizes):
+            for chip in CHIPS:
+                compiled = triton.compile(source(kernel, arguments), GPUTarget("cuda", chip, 32), options)
+                name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+                print(json.dumps({"kernel": name, "chip": chip, "dtype": str(dtype), **resources(compiled)}))

@@ -1,0 +1,145 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from reid_fast.training.run import WEIGHTS
+from tests.helpers import ROOT, TINY, python
+
+
+def test_data(cli, data):
+    found = json.loads(cli("data", data, "--json").out)
+    counts = {name: (split["images"], split["identities"]) for name, split in found["splits"].items()}
+    assert (found["layout"], counts) == ("own", {"train": (72, 12), "query": (15, 5), "gallery": (15, 5)})
+    assert "36 infrared, 36 visible" in cli("data", data).out
+
+
+def test_the_two_scripts_find_each_other_with_no_paths(data, tmp_path):
+    trained = python("-m", "reid_fast.train", "--recipe", TINY, "--data", data, "--steps", 20, cwd=tmp_path)
+    assert trained.returncode == 0, trained.stderr
+    run = Path(trained.stdout.strip())
+    built = python(ROOT / "export" / "build_engine.py", "--fp16", "--backend", "cpu", cwd=tmp_path)
+    assert built.returncode == 0, built.stderr
+    assert f"run: reid-fast build bundles/{run.name}-fp16" in built.stdout
+
+
+def test_finishing_a_bundle_changes_nothing_in_it(cli, bundles):
+    before = {path: path.stat().st_mtime_ns for path in bundles["fp16"].iterdir()}
+    assert "Parity passed" in cli("build", bundles["fp16"]).out
+    assert before == {path: path.stat().st_mtime_ns for path in bundles["fp16"].iterdir()}
+    assert "--out" in cli("build", bundles["fp32"], "--fp16").err
+
+
+def test_a_run_and_its_bundle_score_alike(cli, lively_run, bundles, data):
+    by_run, by_bundle = (
+        json.loads(cli("evaluate", m, "--data", data, "--json").out) for m in (lively_run, bundles["fp32"])
+    )
+    assert by_run["protocol"] == "infrared to visible"
+    for name in ("rank1", "rank5", "rank10", "rank20", "mean_ap", "mean_inp"):
+        assert by_bundle[name] == pytest.approx(by_run[name], abs=1e-3)
+    assert "visible to infrared" in cli("evaluate", bundles["fp32"], "--data", data).out
+
+
+def test_search_finds_the_query_itself_and_draws_it(cli, bundles, data):
+    queries = [data / "test" / "visible" / person / "1.png" for person in ("0013", "0015")]
+    result = cli(
+        "search",
+        bundles["fp32"],
+        *queries,
+        "--gallery",
+        data / "test",
+        "--modality",
+        "Visible",
+        "--top",
+        3,
+        "--sheet",
+        "s.png",
+        "--json",
+    )
+    best = [entry["matches"][0] for entry in json.loads(result.out)]
+    assert best == [{"path": str(query), "score": pytest.approx(1, abs=1e-5)} for query in queries]
+    with Image.open("s.png") as sheet, Image.open(queries[0]) as query:
+        assert sheet.getpixel((8, 8)) == query.getpixel((0, 0))
+
+
+def test_search_asks_for_what_it_cannot_know(cli, bundles, data, tmp_path):
+    gallery = shutil.copytree(data / "test" / "visible" / "0013", tmp_path / "a" / "crops")
+    search = "search", bundles["fp32"], gallery / "0.png", "--gallery", gallery
+    assert "Set --modality" in cli(*search).err
+    assert "Set --gallery-modality" in cli(*search, "--modality", "visible").err
+    search = *search, "--modality", "visible", "--gallery-modality", "visible"
+    assert len(cli(*search).out.splitlines()) == 4
+    assert "one of the pictures searched" in cli(*search, "--sheet", gallery / "1.png").err
+
+
+def test_demo(cli, data):
+    result = cli("demo", "--data", data, "--recipe", TINY)
+    assert result.ok, result.err
+    assert Path(result.out.rpartition("Search results: ")[2].strip()).is_file()
+
+
+def corrupt_image(root):
+    (root / "train" / "visible" / "0003" / "1.png").write_bytes(b"\x89PNG\r\n")
+
+
+def one_identity(root):
+    for folder in list((root / "train").glob("*/*")):
+        if folder.name != "0000":
+            shutil.rmtree(folder)
+
+
+def empty(root):
+    shutil.rmtree(root)
+    root.mkdir()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "message"),
+    [
+        (shutil.rmtree, [], "There is no folder"),
+        (empty, [], "is empty. Arrange"),
+        (corrupt_image, [], "0003/1.png cannot be read"),
+        (one_identity, [], "1 training identity"),
+        (None, ["--set", "loss.margn=1"], "Did you mean 'loss.margin'"),
+        (None, ["--resume"], "There is no run"),
+    ],
+)
+def test_training_refuses_bad_input_before_writing(cli, data, tmp_path, spoil, options, message):
+    root = shutil.copytree(data, tmp_path / "data")
+    if spoil:
+        spoil(root)
+    result = cli("train", "--recipe", TINY, "--data", root, *options)
+    assert (result.ok, result.out) == (False, "")
+    assert message in result.err
+    assert not Path("runs").exists()
+
+
+def test_a_diverging_run_can_be_tried_again_in_the_same_folder(cli, data):
+    train = "train", "--recipe", TINY, "--data", data, "--out", "run", "--steps", 4
+    assert "NaN" in cli(*train, "--set", "optimizer.lr=1e20").err
+    assert cli(*train).ok
+
+
+def test_a_run_is_never_overwritten(cli, run, data):
+    before = (run / WEIGHTS).stat().st_mtime_ns
+    assert "already holds a run" in cli("train", "--recipe", TINY, "--data", data, "--out", run).err
+    assert "holds other files" in cli("train", "--recipe", TINY, "--data", data, "--out", data).err
+    assert "other settings" in cli("train", "--resume", "--out", run, "--steps", 99).err
+    assert "already finished" in cli("train", "--resume", "--out", run).err
+    assert (run / WEIGHTS).stat().st_mtime_ns == before
+
+
+def test_no_query_with_a_possible_match(cli, bundles, data, tmp_path):
+    for modality, person in (("visible", "0012"), ("infrared", "0013")):
+        shutil.copytree(data / "test" / modality / person, tmp_path / "data" / "test" / modality / person)
+    assert "No query has a possible match" in cli("evaluate", bundles["fp32"], "--data", "data").err
+
+
+def test_missing_and_damaged_models(cli, run, data, tmp_path):
+    assert "no finished run" in cli("build").err
+    assert "no folder" in cli("evaluate", "nowhere", "--data", data).err
+    weights = shutil.copytree(run, tmp_path / "run") / WEIGHTS
+    weights.write_bytes(weights.read_bytes()[:5000])
+    assert "damaged" in cli("build", "run").err

@@ -1,0 +1,101 @@
+import shutil
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reid_fast import ReidError
+from reid_fast.data.dataset import Sample, hold_out, identities_of
+from reid_fast.data.layouts import read_dataset
+from tests.helpers import SHARED, needs_real_data
+
+
+def tree(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root
+
+
+def summary(dataset):
+    trial = dataset.protocols[0].trials[0]
+    return [Counter((s.identity, s.modality) for s in part) for part in (dataset.train, trial.query, trial.gallery)]
+
+
+def test_own_layout(data):
+    dataset = read_dataset(data)
+    assert [p.name for p in dataset.protocols] == ["infrared to visible", "visible to infrared"]
+    train, query, gallery = summary(dataset)
+    assert (train.total(), query.total(), gallery.total()) == (72, 15, 15)
+    assert {modality for _, modality in query} == {"infrared"}
+
+
+def test_own_layout_as_users_unpack_it(data, tmp_path):
+    root = shutil.copytree(data, tmp_path / "Meine Fotos é" / "people")
+    for path in root.rglob("0.png"):
+        path.rename(path.with_name("a b ü.PNG"))
+    (root / "train" / "infrared").rename(root / "train" / "Thermal")
+    (root / "test" / "visible").rename(root / "test" / "VISIBLE")
+    (root / "train").rename(root / "Train")
+    tree(root, ".DS_Store", "Train/Thermal/Thumbs.db", "Train/Thermal/0001/._1.png", "test/notes/a.txt")
+    tree(root.parent, "__MACOSX/people/._train")
+    (root / "Train" / "visible" / "empty").mkdir()
+    (root / "Train" / "visible" / "0001" / "loop").symlink_to(root / "Train" / "visible" / "0001")
+    assert summary(read_dataset(tmp_path)) == summary(read_dataset(data))
+
+
+def test_without_split_folders_identities_are_split(data):
+    dataset = read_dataset(data / "train")
+    test = identities_of(dataset.protocols[0].trials[0].query)
+    assert len(test) == 3
+    assert sorted(test + identities_of(dataset.train)) == [f"{n:04}" for n in range(12)]
+
+
+def test_with_one_modality_an_image_never_matches_itself(tmp_path):
+    (protocol,) = read_dataset(tree(tmp_path, "test/visible/a/1.jpg", "test/visible/a/2.jpg")).protocols
+    assert (protocol.rule, len({s.camera for s in protocol.trials[0].gallery})) == ("market", 2)
+
+
+def test_market_layout_drops_junk_and_keeps_distractors(tmp_path):
+    gallery = [f"bounding_box_test/{name}.jpg" for name in ("-1_c1s1_1_00", "0000_c2s1_1_00", "0007_c12s1_1_00")]
+    dataset = read_dataset(
+        tree(tmp_path, "bounding_box_train/0002_c1s1_4_03.jpg", "query/0007_C3s1_1_00.JPG", *gallery)
+    )
+    trial = dataset.protocols[0].trials[0]
+    assert [(s.identity, s.camera) for s in (*trial.query, *trial.gallery)] == [
+        ("0007", 3),
+        ("0000", 2),
+        ("0007", 12),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ([], "is empty"),
+        (["a/1.jpg", "b/1.jpg"], "no known layout"),
+        (["train/visible/a/notes.txt"], "holds no images"),
+        (["train/visible/1.jpg"], "has no identity"),
+        (["train/visible/a/1.jpg", "train/night/a/1.jpg"], "not a modality"),
+        (["bounding_box_train/holiday.jpg"], "holiday.jpg does not start"),
+    ],
+)
+def test_unusable_folders(tmp_path, names, cause):
+    with pytest.raises(ReidError, match=cause):
+        read_dataset(tree(tmp_path, *names))
+
+
+@given(st.sets(st.text(max_size=4), max_size=30), st.floats(0, 0.5))
+def test_held_out_identities_are_apart_and_usable(names, share):
+    samples = [Sample(None, name, "visible", camera) for name in names for camera in (1, 2)]
+    kept, held = map(identities_of, hold_out(samples, share, "salt"))
+    assert sorted(kept + held) == sorted(names)
+    assert not held or min(len(held), len(kept)) >= 2
+    assert held == identities_of(hold_out(samples[::-1], share, "salt")[1])
+
+
+@needs_real_data
+@pytest.mark.parametrize(("name", "images"), [("ward", [1050, 210, 840]), ("ward_sim", [1050, 350, 700])])
+def test_real_sets(name, images):
+    assert [part.total() for part in summary(read_dataset(SHARED / name))] == images

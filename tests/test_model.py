@@ -1,0 +1,131 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from reid_fast import ReidError
+from reid_fast.kernels import mda, nca, support
+from reid_fast.kernels.pcl import pcl_reference
+from reid_fast.models.config import HFFConfig
+from reid_fast.models.devices import exact_float32
+from reid_fast.models.folded import FoldedHFF
+from reid_fast.models.hff import HFF, MDA
+from reid_fast.training.losses import batch_hard_triplet
+from tests.helpers import DEVICE, lively_network, tiny_recipe
+
+
+def batch(size, count=4):
+    generator = torch.Generator().manual_seed(1)
+    return torch.randint(256, (count, *size, 3), dtype=torch.uint8, generator=generator), torch.arange(count) % 2
+
+
+def planar(images):
+    return images.permute(0, 3, 1, 2).float()
+
+
+@pytest.mark.parametrize(("height", "width", "pixels"), [(256, 128, 32), (288, 144, 45)])
+def test_the_published_size(height, width, pixels):
+    with torch.device("meta"):
+        network = HFF(HFFConfig(height=height, width=width)).eval()
+        features = network(torch.empty(2, 3, height, width), torch.zeros(2, dtype=torch.int32))
+    assert (features.pixels.shape, features.descriptor.shape) == ((2, pixels, 512), (2, 768))
+    assert round(sum(p.numel() for p in network.parameters()) / 1e6) == 87
+
+
+def test_nca_equation_by_loops():
+    t, c, W, b, q = (torch.randn(shape, dtype=torch.float64) for shape in ((3, 4), (4,), (4, 8), (4,), (4,)))
+    theta = torch.stack([sum(q @ torch.tanh(W @ torch.cat([t_i, t_j]) + b) for t_j in t) / 3 for t_i in t])
+    torch.testing.assert_close(nca.nca_reference(t[None], c[None], W, b, q)[0], c + theta.softmax(0) @ t)
+
+
+def test_mda_equation_for_a_pair():
+    c, W, b, Q = (torch.randn(shape, dtype=torch.float64) for shape in ((2, 4), (4, 8), (4,), (8, 2)))
+    z = c.flatten()  # infrared, then visible
+    expected = c - (z @ Q).softmax(0)[:, None] * torch.tanh(W @ z + b)
+    torch.testing.assert_close(mda.mda_reference(c, c.flip(0), torch.tensor([1, 0]), W, b, Q), expected)
+
+
+def test_pcl_for_identical_and_for_orthogonal_pixels():
+    same, apart = torch.ones(1, 32, 8), 5 * torch.eye(32)[None]
+    assert pcl_reference(same, same, 0.75).item() == pytest.approx(math.log(32))
+    assert pcl_reference(apart, apart, 0.75).item() == pytest.approx(math.log(1 + 31 * math.exp(-1 / 0.75)))
+
+
+def test_triplet_loss_takes_the_hardest_pair():
+    points, labels = (
+        torch.tensor([[0.0], [3.0], [4.0], [9.0]], requires_grad=True),
+        torch.tensor([0, 0, 1, 1]),
+    )
+    loss = batch_hard_triplet(points, labels, margin=0.5)
+    assert loss.item() == pytest.approx((0 + 2.5 + 4.5 + 0) / 4)
+    assert torch.autograd.grad(loss, points)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("partner", ["mean", "identity"])
+def test_an_embedding_depends_on_one_image_and_its_modality(partner):
+    network = lively_network(f"model.partner={partner}")
+    images, modality = batch(network.config.size)
+    together = network(planar(images), modality).descriptor
+    alone = torch.cat([network(planar(images[[i]]), modality[[i]]).descriptor for i in range(4)])
+    torch.testing.assert_close(together, alone, atol=1e-3, rtol=1e-3)
+    assert (network(planar(images), 1 - modality).descriptor - together).abs().max() > 0.05
+
+
+def test_mda_partners_in_training():
+    c, modality = torch.arange(4.0)[:, None], torch.tensor([1, 1, 0, 0])
+    by_mean, by_identity, one_modality = MDA(1, False, False), MDA(1, True, False), MDA(1, True, False)
+    assert by_mean._training_partner(c, modality).flatten().tolist() == [2.5, 2.5, 0.5, 0.5]
+    assert by_mean.running_mean.flatten().tolist() == pytest.approx([0.25, 0.05])
+    assert by_identity._training_partner(c, modality).flatten().tolist() == [2, 3, 0, 1]
+    for _ in range(2):
+        assert not one_modality._training_partner(c, 0 * modality).any()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (),
+        ("model.neck=false", "model.last_stride=2", "model.height=80", "model.width=48"),
+        ("model.nca=false",),
+        ("model.mda=false",),
+        ("model.nca=false", "model.mda=false", "model.backbone=resnet18"),
+    ],
+)
+def test_folding_changes_no_result_and_leaves_the_network_alone(overrides):
+    network = lively_network(*overrides).double()
+    images, modality = batch(network.config.size)
+    folded = FoldedHFF(network)
+    expected = F.normalize(network(planar(images).double(), modality).descriptor)
+    torch.testing.assert_close(folded(images, modality), expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(not support.HAS_TRITON, reason="needs Triton")
+def test_the_network_trains_and_folds_alike_through_the_kernels(monkeypatch):
+    for module in (nca, mda):
+        monkeypatch.setattr(module, "uses_triton", lambda _: True)
+    plain = lively_network().to(DEVICE)
+    fused = HFF(plain.config, fused=True).to(DEVICE)
+    fused.load_state_dict(plain.state_dict())
+    images, modality = (x.to(DEVICE) for x in batch(plain.config.size))
+    with exact_float32():
+        expected = F.normalize(plain(planar(images), modality).descriptor)
+        torch.testing.assert_close(FoldedHFF(plain)(images, modality), expected, atol=1e-4, rtol=0)
+        for network in (plain, fused):
+            network.train()(planar(images), modality).descriptor[:, ::2].pow(3).mean().backward()
+    gradients = [{name: p.grad for name, p in network.fusions.named_parameters()} for network in (plain, fused)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("model.backbone=resnet35", "no model"),
+        ("model.backbone=test_vit", "ResNet"),
+        ("model.depth=20", "layers"),
+    ],
+)
+def test_unusable_settings(override, cause):
+    with pytest.raises(ReidError, match=cause):
+        HFF(tiny_recipe(override).model)

@@ -1,0 +1,61 @@
+import re
+
+import msgspec
+import pytest
+
+from reid_fast import ReidError
+from reid_fast.training.recipe import BUILT_IN, Recipe, flatten, load_recipe
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize("name", [path.stem for path in BUILT_IN.glob("*.toml")])
+def test_built_in_recipes_survive_being_stored(name, tmp_path):
+    recipe = load_recipe(name)
+    (tmp_path / "r.toml").write_bytes(msgspec.toml.encode(recipe))
+    assert load_recipe(tmp_path / "r.toml") == recipe
+
+
+def test_a_file_inherits_and_overrides_win(tmp_path):
+    text = '\ufeff# mine\r\nbase = "HFF-quick"\r\nseed = 4\r\n\r\n[Loss]\r\nMargin = 1\r\neps = 0.5\r\n'
+    (tmp_path / "mine.toml").write_bytes(text.encode())
+    recipe = load_recipe(tmp_path / "mine.toml", ["loss.eps = 25e-2", "model.mda=False", "model.last_stride=2"])
+    assert (recipe.seed, recipe.loss.margin, recipe.loss.eps, recipe.model.mda) == (4, 1.0, 0.25, False)
+    assert recipe.optimizer == load_recipe("hff-quick").optimizer
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("optimiser.lr=1", "Did you mean 'optimizer.lr'"),
+        ("model.detph=1", "Did you mean 'model.depth'"),
+        ("zzz=1", "The keys are: seed"),
+        ("optimizer.lr=-1", "optimizer.lr"),
+        ("optimizer.lr=nan", "optimizer.lr"),
+        ("optimizer.lr=0,01", "optimizer.lr"),
+        ("model.height=100", "multiple of 16"),
+        ("seed", "KEY=VALUE"),
+    ],
+)
+def test_bad_overrides(override, cause):
+    with pytest.raises(ReidError, match=cause):
+        load_recipe("hff", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[model]\ndept = 2", "model.depth"),
+        ("seed = ", "not valid TOML"),
+        ('base = "r.toml"', "itself"),
+        ('base = "x"', "hff-quick"),
+    ],
+)
+def test_bad_files(tmp_path, text, cause):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(ReidError, match=cause):
+        load_recipe(tmp_path / "r.toml")
+
+
+def test_the_manual_lists_every_key():
+    listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "training.md").read_text()))
+    assert set(dict(flatten(msgspec.to_builtins(Recipe())))) - listed == set()

@@ -1,0 +1,162 @@
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import reid_fast
+from reid_fast import ReidError
+from reid_fast.data.dataset import Sample, identities_of
+from reid_fast.data.generated import write_generated
+from reid_fast.data.layouts import read_dataset
+from reid_fast.evaluation.protocols import evaluate
+from reid_fast.models.hff import HFF
+from reid_fast.models.reference import Reference
+from reid_fast.training import loop
+from reid_fast.training.augment import augment
+from reid_fast.training.batches import PairSampler
+from reid_fast.training.recipe import Augment, Batch, Schedule
+from reid_fast.training.run import METRICS, STATE, WEIGHTS, Run, exclusive
+from reid_fast.training.trainer import Trainer, rate_factor
+from tests.helpers import tiny_recipe
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 5)), min_size=2, max_size=9), st.integers(0, 99))
+def test_batches_are_balanced_pairs(counts, step):
+    samples = [
+        Sample(None, str(person), modality, 0)
+        for person, (infrared, visible) in enumerate(counts)
+        for modality in ["infrared"] * infrared + ["visible"] * visible
+    ]
+    sampler = PairSampler(samples, Batch(identities=3, pairs=2), seed=0)
+    rows = sampler.rows(step)
+    assert list(Counter(sampler.labels[rows]).values()) == [4] * min(3, len(counts))
+    for first, second in rows.reshape(2, -1).T:
+        infrared, visible = counts[int(samples[first].identity)]
+        assert samples[first].identity == samples[second].identity
+        assert (samples[first].modality, samples[second].modality) == (
+            "infrared" if infrared else "visible",
+            "visible",
+        )
+        assert first != second or (infrared, visible) == (0, 1)
+
+
+def test_a_pair_moves_alike():
+    half = torch.randint(256, (8, 32, 16, 3), dtype=torch.uint8)
+    first, second = augment(torch.cat([half, half]), Augment(zoom=0.2), np.random.default_rng(0)).chunk(2)
+    torch.testing.assert_close(first, second)
+    assert (first - half.permute(0, 3, 1, 2)).abs().mean() > 20
+
+
+def test_no_augmentation_is_the_preprocessed_image():
+    pixels = torch.randint(256, (2, 32, 16, 3), dtype=torch.uint8)
+    result = augment(pixels, Augment(flip=0, shift=0), np.random.default_rng(0))
+    torch.testing.assert_close(result, pixels.permute(0, 3, 1, 2).float(), atol=1e-2, rtol=0)
+
+
+def test_schedules():
+    assert [rate_factor(Schedule(), step, 300, 10) for step in (0, 99, 100, 200)] == pytest.approx([1, 1, 0.1, 0.01])
+    cosine = Schedule(warmup=0.1, decay="cosine")
+    assert [rate_factor(cosine, step, 100, 10) for step in (0, 50, 100)] == pytest.approx([0.1, 0.5, 0])
+
+
+def test_training_learns_what_an_untrained_network_cannot(tmp_path):
+    data = write_generated(tmp_path / "data", train=60, test=20, images=4)
+    recipe = tiny_recipe("schedule.steps=300", "batch.identities=8", "validation=0", "augment.erase=0")
+    protocols = read_dataset(data).protocols
+    torch.manual_seed(0)
+    before = evaluate(Reference(HFF(recipe.model).eval(), ["visible", "infrared"]), protocols)[0]
+    after = evaluate(reid_fast.load(loop.train(recipe, data, tmp_path / "run").folder), protocols)[0]
+    assert before.mean_ap < 0.2
+    assert after.mean_ap > 0.35
+
+
+def test_the_log_and_the_validation_identities(run, data):
+    lines = [json.loads(line) for line in (run / METRICS).read_text().splitlines()]
+    assert [(line["step"], "validation" in line) for line in lines] == [
+        (10, False),
+        (15, True),
+        (20, False),
+        (30, True),
+    ]
+    assert lines[-1]["loss"] < lines[0]["loss"]
+    held = Run.open(run).record.validation_identities
+    assert len(held) == 3
+    assert set(held) < set(identities_of(read_dataset(data).train))
+
+
+def test_a_seed_reproduces_without_the_test_images(run, data, tmp_path):
+    copy = shutil.copytree(data, tmp_path / "data")
+    for path in (copy / "test").rglob("*.png"):
+        path.write_bytes(b"never opened")
+    same, other = (loop.train(tiny_recipe(f"seed={seed}"), copy, tmp_path / str(seed)) for seed in (0, 1))
+    assert same.weights.read_bytes() == (run / WEIGHTS).read_bytes() != other.weights.read_bytes()
+
+
+def interrupt(monkeypatch, recipe, data, folder, at):
+    step = Trainer.step
+
+    def until(self):
+        if self.done == at:
+            raise KeyboardInterrupt
+        return step(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "step", until)
+        loop.train(recipe, data, folder)
+    return Run.open(folder)
+
+
+@pytest.mark.parametrize("at", [12, 23])
+def test_resuming_gives_the_same_weights_and_log(run, data, tmp_path, monkeypatch, at):
+    stopped = interrupt(monkeypatch, tiny_recipe(), data, tmp_path / "run", at)
+    with pytest.raises(ReidError, match="--resume"):
+        reid_fast.load(stopped.folder)
+    loop.resume(stopped)
+    for name in (WEIGHTS, METRICS):
+        assert (stopped.folder / name).read_bytes() == (run / name).read_bytes()
+
+
+def test_resuming_on_other_data_is_refused(data, tmp_path, monkeypatch):
+    stopped = interrupt(monkeypatch, tiny_recipe(), data, tmp_path / "run", 1)
+    with pytest.raises(ReidError, match="not those"):
+        loop.resume(stopped, data / "train")
+
+
+def test_a_nan_loss_stops_and_keeps_the_last_checkpoint(data, tmp_path, monkeypatch):
+    stopped = interrupt(monkeypatch, tiny_recipe(), data, tmp_path / "run", 16)
+    checkpoint = (stopped.folder / STATE).read_bytes()
+    monkeypatch.setattr(Trainer, "rate", lambda self, step: 1e30)
+    with pytest.raises(ReidError, match=r"NaN.*optimizer\.lr"):
+        loop.resume(stopped)
+    assert (stopped.folder / STATE).read_bytes() == checkpoint
+    assert not (stopped.folder / WEIGHTS).exists()
+
+
+def test_a_visible_only_set_trains_with_the_published_optimiser_in_mixed_precision(data, tmp_path):
+    root = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("infrared"))
+    recipe = tiny_recipe("schedule.steps=4", "optimizer.name=sgd", "precision=mixed", "model.start=zero")
+    model = reid_fast.load(loop.train(recipe, root, tmp_path / "run").folder)
+    assert evaluate(model, read_dataset(root).protocols)[0].queries == 15
+    assert model.embed([np.zeros((9, 9, 3), np.uint8)]).shape == (1, 64)
+    with pytest.raises(ReidError, match="visible images only"):
+        model.embed([np.zeros((9, 9), np.uint8)], modality="infrared")
+
+
+def test_two_processes_cannot_share_a_folder(data, tmp_path):
+    with exclusive(tmp_path), pytest.raises(ReidError, match="Another process"):
+        loop.train(tiny_recipe(), data, tmp_path)
+
+
+@pytest.mark.gpu
+def test_training_on_a_gpu_goes_through_the_kernels(data):
+    trainer = Trainer(tiny_recipe("precision=mixed"), read_dataset(data).train, torch.device("cuda"), False)
+    trainer.step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert trainer.step()["loss"].isfinite()
+    expected = {f"reid_fast::{name}{side}" for name in ("nca", "mda", "pcl") for side in ("", "_backward")}
+    assert expected <= {event.name for event in profile.events()}
