@@ -1,14 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The base install, which has no torch. JetPack 6 has Python 3.10, so use that where it exists.
+BASE = .venv-runtime
+BASE_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(PYTHON))
 
 .PHONY: demo test lint gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/reid-fast demo $(if $(DATA),--data "$(DATA)")
 
-test: $(VENV)/.installed
-	$(BIN)/pytest
+test: $(VENV)/.installed $(BASE)/.installed
+	REID_BASE_ENV=$(BASE) $(BIN)/pytest
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -23,4 +26,9 @@ gpu-check:
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(BASE)/.installed: pyproject.toml
+	test -x $(BASE)/bin/pip || $(BASE_PYTHON) -m venv $(BASE)
+	$(BASE)/bin/pip install --quiet --editable .
 	touch $@

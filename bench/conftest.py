@@ -9,11 +9,10 @@ import pytest
 import torch
 
 import reid_fast
-from reid_fast.data.generated import generated_set
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.preprocess import preprocess_batch
 from reid_fast.evaluation.protocols import samples_of, score
-from reid_fast.export.build import build_bundle
+from reid_fast.export.build import Options, build_bundle
 from reid_fast.runtime.backends import has_gpu
 from reid_fast.runtime.embedder import modality_codes
 from reid_fast.runtime.parity import Probes
@@ -37,13 +36,18 @@ def run(request, tmp_path_factory):
             ["model.pretrained=false", "model.height=256", "model.width=128", "model.last_stride=2"],
         )
     else:
-        recipe = load_recipe("hff-quick", [] if data else ["schedule.steps=100", "validations=1"])
+        recipe = load_recipe("hff-quick", [] if data else ["schedule.steps=60", "validations=1"])
     return train(recipe, Path(data) if data else None, tmp_path_factory.mktemp("run"))
 
 
 @pytest.fixture(scope="session")
-def dataset(request, run):
-    return read_dataset(Path(request.config.getoption("reid_data") or run.record.data or generated_set()))
+def data(request, run):
+    return Path(request.config.getoption("reid_data") or run.data)
+
+
+@pytest.fixture(scope="session")
+def dataset(data, run):
+    return read_dataset(data, run.recipe.trial)
 
 
 @pytest.fixture(scope="session")
@@ -69,11 +73,11 @@ def mean_ap(dataset):
 
 
 @pytest.fixture(scope="session")
-def bundles(run, dataset, tmp_path_factory):
+def bundles(run, data, tmp_path_factory):
     class OnDemand(dict):
         def __missing__(self, precision):
             folder = tmp_path_factory.mktemp("bundle")
-            build_bundle(run.folder, folder, precision, "cpu", dataset.root)
+            build_bundle(run.folder, folder, Options(precision, "cpu", data))
             return self.setdefault(precision, folder)
 
     return OnDemand()

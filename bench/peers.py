@@ -5,9 +5,8 @@ import copy
 import torch
 import torch.nn.functional as F
 
-from reid_fast.export.graph import trace
-from reid_fast.runtime.bundle import IMAGES, MODALITY
-from reid_fast.runtime.cpu import open_session
+from reid_fast.export.trace import trace
+from reid_fast.runtime.cpu import CpuRunner
 
 
 class Stock(torch.nn.Module):
@@ -36,5 +35,4 @@ def pytorch(network, device="cpu", dtype=torch.float32, compile_mode=None):
 def stock_onnx(network):
     """torch.onnx.export as it comes, on ONNX Runtime with all its optimisations."""
     model = trace(Stock(network).eval(), torch.zeros((3, *network.config.size, 3), dtype=torch.uint8))
-    session = open_session(model.SerializeToString())
-    return lambda pixels, codes: session.run(None, {IMAGES: pixels, MODALITY: codes})[0]
+    return CpuRunner(model).run

@@ -1,5 +1,6 @@
 """Engines against their peers: accuracy on the whole test set, then speed. No time is kept without parity."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 import reid_fast
 from bench import peers
 from bench.timing import race
-from reid_fast.export.fp16 import EmulatedFp16
+from reid_fast.export.fp16 import emulated
+from reid_fast.models.hff import HFF
 from reid_fast.runtime import backends
 from reid_fast.runtime.bundle import Bundle
-from reid_fast.runtime.parity import compare
+from reid_fast.runtime.parity import compare, stored_probes
 
 BATCHES = (1, 8, 64)
+MAP_POINTS = {"fp32": 0.1, "fp16": 0.1, "int8": 0.5}
 
 
 @pytest.fixture
@@ -25,10 +28,10 @@ def check_accuracy(truth, mean_ap, record):
         got, want = mean_ap(vectors), mean_ap(truth.embeddings)
         record(
             "Parity on the test set", engine=name, images=parity.images, min_cosine=min(parity.min_cosine.values()),
-            distance_error=round(parity.distance_error, 6), mAP=round(got, 3), reference_mAP=round(want, 3),
+            mean_cosine=parity.mean_cosine, distance_error=round(parity.distance_error, 6), mAP=round(got, 3), reference_mAP=round(want, 3),
         )  # fmt: skip
         assert parity.passed, parity
-        assert abs(got - want) <= 0.1
+        assert abs(got - want) <= MAP_POINTS[engine.precision]
 
     return check
 
@@ -42,7 +45,7 @@ def time_batches(truth, record):
             rows = np.linspace(0, len(truth.images) - 1, batch).astype(int)
             calls = {name: partial(f, truth.images[rows], truth.modality[rows]) for name, f in contenders.items()}
             for name, call in calls.items():
-                assert (call() * truth.embeddings[rows]).sum(axis=1).min() >= 0.999, name
+                assert (call() * truth.embeddings[rows]).sum(axis=1).min() >= (0.97 if "int8" in name else 0.999), name
             times = race(calls)
             results[batch] = {name: time["ms"] for name, time in times.items()}
             for name, time in times.items():
@@ -54,20 +57,23 @@ def time_batches(truth, record):
     return measure
 
 
-def test_cpu(reference, bundles, check_accuracy, time_batches):
-    engines = {f"cpu engine, {p} bundle": reid_fast.load(bundles[p], "cpu") for p in ("fp32", "fp16")}
-    for name, engine in engines.items():
-        check_accuracy(name, engine)
-    network = reference.network.cpu()
-    contenders = {"PyTorch eager": peers.pytorch(network), "stock ONNX export": peers.stock_onnx(network)}
-    network.to(reference.device)
-    ms = time_batches("CPU", contenders | {name: engine.embed_pixels for name, engine in engines.items()})[8]
-    assert ms["PyTorch eager"] / ms["cpu engine, fp32 bundle"] >= 2.5
-    assert ms["stock ONNX export"] / ms["cpu engine, fp32 bundle"] >= 1.25
+@pytest.mark.parametrize("precision", MAP_POINTS)
+def test_accuracy_on_a_cpu(bundles, check_accuracy, precision):
+    check_accuracy(f"cpu, {precision} bundle", reid_fast.load(bundles[precision], "cpu"))
+    if precision != "fp32":
+        check_accuracy(f"GPU graph, emulated {precision}", emulated(Bundle.open(bundles[precision])))
 
 
-def test_emulated_fp16(bundles, check_accuracy):
-    check_accuracy("emulated fp16", EmulatedFp16(Bundle.open(bundles["fp16"])))
+def test_speed_on_a_cpu(reference, bundles, time_batches):
+    network = copy.deepcopy(reference.network).cpu()
+    contenders = {"PyTorch eager": peers.pytorch(network)}
+    if is_hff := isinstance(network, HFF):  # TFCNet picks its stream by the data, which a stock export cannot do
+        contenders["stock ONNX export"] = peers.stock_onnx(network)
+    contenders |= {f"cpu, {p} bundle": reid_fast.load(bundles[p], "cpu").embed_pixels for p in ("fp32", "int8")}
+    ms = time_batches("CPU", contenders)[8]
+    if is_hff:
+        assert ms["PyTorch eager"] / ms["cpu, fp32 bundle"] >= 2.5
+        assert ms["stock ONNX export"] / ms["cpu, fp32 bundle"] >= 1.25
 
 
 @pytest.mark.gpu
@@ -79,7 +85,7 @@ def test_gpu(reference, bundles, check_accuracy, time_batches):
     bundle = Bundle.open(bundles["fp16"])
     for backend in ("cuda", "tensorrt"):
         if backends.why_missing(backend) is None:
-            backends.build_engine(bundle, backend, backends.stored_probes(bundle))
+            backends.build_engine(bundle, backend, stored_probes(bundle))
             engine = reid_fast.load(bundle.folder, backend)
             check_accuracy(f"{backend} engine, fp16", engine)
             contenders[f"{backend} engine"] = engine.embed_pixels

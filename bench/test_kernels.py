@@ -11,6 +11,7 @@ from reid_fast.data.layouts import read_dataset
 from reid_fast.kernels.mda import mda, mda_reference
 from reid_fast.kernels.nca import nca, nca_reference
 from reid_fast.kernels.pcl import pcl, pcl_reference
+from reid_fast.kernels.resize import resize_add, resize_add_reference, resize_concat, resize_concat_reference
 from reid_fast.kernels.support import worst_error
 from reid_fast.training.recipe import load_recipe
 from reid_fast.training.trainer import Trainer
@@ -25,9 +26,14 @@ def cases(pixels):
     def random(*shape, scale=1.0):
         return (scale * torch.randn(shape, device="cuda", dtype=torch.float16)).requires_grad_()
 
+    def maps(channels, height):
+        return random(64, height, height // 2, channels).detach().permute(0, 3, 1, 2).requires_grad_()
+
     c, W, b = random(64, 256), random(256, 512, scale=0.04), random(256)
     modality = torch.arange(64, device="cuda") % 2
     return {
+        "concat": (resize_concat, resize_concat_reference, (maps(256, 72), maps(512, 36), 512)),
+        "add": (resize_add, resize_add_reference, (maps(2048, 18), maps(2048, 18), maps(1024, 18))),
         "nca": (nca, nca_reference, (random(64, pixels, 256), c, W, b, random(256, scale=0.06))),
         "mda": (mda, mda_reference, (c, random(64, 256), modality, W, b, random(512, 2, scale=0.04))),
         "pcl": (
@@ -51,7 +57,7 @@ def peak_megabytes(call):
     return round((torch.cuda.max_memory_allocated() - before) / 1e6, 1)
 
 
-@pytest.mark.parametrize(("name", "pixels"), [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 648)])
+@pytest.mark.parametrize(("name", "pixels"), [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 648), ("concat", 648), ("add", 162)])
 def test_kernel(name, pixels, record):
     fused, reference, arguments = cases(pixels)[name]
     assert worst_error(fused, reference, arguments) <= 0.01  # the products around the kernel are fp16 too
@@ -74,13 +80,14 @@ def test_kernel(name, pixels, record):
         )
 
 
-def test_training_step(record):
+@pytest.mark.parametrize("recipe", ["hff", "tfcnet"])
+def test_training_step(recipe, record):
     samples = read_dataset(generated_set()).train
     trainers = {
-        path: Trainer(load_recipe("hff", [f"kernels={kernels}"]), samples, torch.device("cuda"), pretrained=False)
+        path: Trainer(load_recipe(recipe, [f"kernels={kernels}"]), samples, torch.device("cuda"), pretrained=False)
         for path, kernels in (("equations as written", "false"), ("kernels", "true"))
     }
     plain, fused = (trainer.step()["loss"].item() for trainer in trainers.values())
     assert fused == pytest.approx(plain, rel=0.02)
     for path, time in race({path: trainer.step for path, trainer in trainers.items()}).items():
-        record("Training step, hff", path=path, ms=round(time["ms"], 2))
+        record("Training step", recipe=recipe, path=path, ms=round(time["ms"], 2))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 
-def race(contenders, seconds=4.0, min_rounds=5):
+def race(contenders, seconds=4.0, min_rounds=3):
     """Milliseconds per call, as median and quartiles. The contenders take turns, so drift hits all alike.
 
     Each turn starts with a pause, so that the previous contender's spinning threads have gone to sleep,

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING
 from reid_fast.errors import ReidError
 
 if TYPE_CHECKING:
+    from reid_fast.data.dataset import Modality
     from reid_fast.runtime.backends import Backend
     from reid_fast.runtime.embedder import Embedder
 
 __all__ = ["ReidError", "load"]
 
 
-def load(path: str | os.PathLike[str], backend: Backend = "auto") -> Embedder:
+def load(path: str | os.PathLike[str], backend: Backend = "auto", modality: Modality | None = None) -> Embedder:
     """Open a bundle as an engine, or a run as the plain PyTorch reference.
 
     `backend` is "auto", "tensorrt", "cuda" or "cpu". For a run it only chooses between the GPU and the CPU.
+    With `modality`, only what that one needs is loaded.
     """
     from reid_fast.runtime.backends import choose, open_engine
     from reid_fast.runtime.bundle import Bundle, is_bundle
@@ -27,15 +29,11 @@ def load(path: str | os.PathLike[str], backend: Backend = "auto") -> Embedder:
     if not folder.is_dir():
         raise ReidError(f"There is no folder {folder}. Give the folder of a run or of a bundle.")
     if is_bundle(folder):
-        return open_engine(Bundle.open(folder), backend)
+        return open_engine(Bundle.open(folder, modality), backend)
 
-    from reid_fast.training.run import Run
-
-    run = Run.open(folder)
     if backend == "tensorrt":
-        raise ReidError(f"{folder} is a run, and TensorRT needs a bundle. Run: reid-fast build {folder} --fp16")
-    device = choose(backend, among=("cuda", "cpu"))
+        raise ReidError(f"{folder} is not a bundle, which TensorRT needs. Run: reid-fast build {folder} --fp16")
 
-    from reid_fast.models.reference import Reference, load_network
+    from reid_fast.training.trained import Trained
 
-    return Reference(load_network(run.recipe.model, run.weights).to(device), run.record.modalities)
+    return Trained.open(folder).reference(choose(backend, among=("cuda", "cpu")), modality)

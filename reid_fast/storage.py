@@ -1,10 +1,11 @@
 """Writing files and folders so that a failure leaves what was there before."""
 
+import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -21,8 +22,27 @@ class _Versioned(msgspec.Struct):
 
 
 def cache_folder() -> Path:
-    """Where things that can be made again are kept: the generated set and TensorRT engines."""
+    """Where things that can be made again are kept: derived data sets and TensorRT engines."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reid-fast"
+
+
+def cached_folder(name: str, write: Callable[[Path], object]) -> Path:
+    """A folder in the cache. Of several processes that miss it, one calls `write` and the others wait."""
+    folder = cache_folder() / name
+    if not folder.is_dir():
+        with locked(folder.with_name(f".{name}.lock"), wait=True):
+            if not folder.is_dir():
+                write(folder)
+    return folder
+
+
+@contextmanager
+def locked(path: Path, wait: bool) -> Iterator[None]:
+    """Hold a lock that ends with the process. Without `wait`, raise BlockingIOError if another holds it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
 
 
 @contextmanager

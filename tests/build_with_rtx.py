@@ -1,4 +1,4 @@
-"""Run the TensorRT builder on a bundle through TensorRT-RTX, which needs no GPU, and print the engine's size.
+"""Run the TensorRT builder on ONNX files through TensorRT-RTX, which needs no GPU, and print each engine's size.
 
 It runs as a script because some of TensorRT's faults abort the process.
 """
@@ -8,8 +8,7 @@ from pathlib import Path
 
 import tensorrt_rtx as trt
 
-from reid_fast.runtime.bundle import Bundle
-from reid_fast.runtime.trt_builder import build_plan
+from reid_fast.runtime.trt.builder import build_plan
 
 
 def for_ampere(config):
@@ -18,4 +17,6 @@ def for_ampere(config):
 
 
 if __name__ == "__main__":
-    print(len(build_plan(trt, trt.Logger(trt.Logger.WARNING), Bundle.open(Path(sys.argv[1])), for_ampere)))
+    logger = trt.Logger(trt.Logger.WARNING)
+    for graph in sys.argv[1:]:
+        print("built", len(build_plan(trt, logger, Path(graph).read_bytes(), 8, configure=for_ampere)))

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from reid_fast.kernels import mda, nca, pcl
+from reid_fast.kernels import crop, mda, nca, pcl, resize
 
 CHIPS = (87, 90)
 TYPES = {
@@ -21,6 +21,8 @@ TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.bool: "*i1",
+    torch.uint8: "*u8",
+    torch.int32: "*i32",
     int: "i32",
     float: "fp32",
 }
@@ -29,14 +31,21 @@ TYPES = {
 def launches(dtype, N, D, C):
     """What the ops launch, forward and backward, for a batch of 64."""
     recorded = []
-    for module in (mda, nca, pcl):
+    for module in (crop, mda, nca, pcl, resize):
         module.launch = lambda kernel, grid, *arguments, **options: recorded.append((kernel, arguments, options))
         module.check_on_first_use = lambda *_: None
 
     def zeros(*shape):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
+    def maps(channels, height):
+        return zeros(2, height, height // 2, channels).permute(0, 3, 1, 2)
+
+    frame, crops = torch.zeros((1080, 1920, 3), dtype=torch.uint8), torch.zeros((1, 256, 128, 3), dtype=torch.uint8)
+    crop.crop_into(crops, frame, torch.zeros((1, 4), dtype=torch.int32), "visible", "bgr")
     for value in (
+        resize.resize_concat_fused(maps(D, 72), maps(C, 36), C),
+        resize.resize_add_fused(maps(4 * C, 18), maps(4 * C, 18), maps(2 * C, 18)),
         nca.nca_fused(zeros(64, N, D), zeros(64, N, D), zeros(64, N, D), zeros(64, D), zeros(D).float()),
         mda.mda_fused(zeros(64, D), zeros(64, D), zeros(64, 2), zeros(64, 1) > 0),
         pcl.pcl_fused(zeros(32, N, C), zeros(32, N, C), 0.75),

@@ -8,29 +8,32 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from reid_fast.models.hff import HFF
+from reid_fast.data.dataset import MODALITIES
+from reid_fast.models.factory import create_network
 from reid_fast.training.recipe import load_recipe
 from reid_fast.training.run import WEIGHTS
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.toml"
+RECIPES = {"hff": TINY, "tfcnet": ROOT / "tests" / "tiny_tfcnet.toml"}
 SHARED = ROOT.parent / "shared" / "data"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
+each_network = pytest.mark.parametrize("network", RECIPES)
 needs_real_data = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real data beside the checkout")
 
 
-def tiny_recipe(*overrides):
-    return load_recipe(TINY, overrides)
+def tiny_recipe(*overrides, network="hff"):
+    return load_recipe(RECIPES[network], overrides)
 
 
-def lively_network(*overrides):
-    """A tiny HFF in eval mode in which every weight and statistic reaches the output."""
+def lively_network(*overrides, network="hff"):
+    """A tiny network in eval mode in which every weight and statistic reaches the output."""
     torch.manual_seed(0)
-    network = HFF(tiny_recipe(*overrides).model)
+    network = create_network(tiny_recipe(*overrides, network=network).model, MODALITIES)
     with torch.no_grad():
         for name, parameter in network.named_parameters():
-            if name.startswith("fusions") and parameter.dim() == 2:
+            if ("fusions" in name or "transformers" in name) and parameter.dim() == 2:
                 parameter.normal_(std=parameter.shape[1] ** -0.5)
             else:
                 parameter.add_(torch.randn_like(parameter) * (0.2 if parameter.dim() == 1 else 0.02))
@@ -47,9 +50,12 @@ def run_with(network, template, folder):
     return folder
 
 
-def python(*arguments, cwd=ROOT, **variables):
-    """Run Python in a new process that imports this checkout."""
+def environment(**variables):
+    """For a new process that imports this checkout."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path} | variables
+    return os.environ | {"PYTHONPATH": path} | variables
+
+
+def python(*arguments, cwd=ROOT, **variables):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
+    return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, check=False)

@@ -8,19 +8,20 @@ import torch
 
 import reid_fast
 from reid_fast import ReidError
-from reid_fast.export import fp16
-from reid_fast.export.build import build_bundle
+from reid_fast.export import fp16, int8, portable
+from reid_fast.export.build import Options, build_bundle
 from reid_fast.kernels import nca
-from reid_fast.models import folded
-from reid_fast.runtime.backends import stored_probes
-from reid_fast.runtime.bundle import GRAPH, REPORT, Bundle
+from reid_fast.runtime.bundle import REPORT, Bundle
+from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.cuda import fold_bundle
-from reid_fast.runtime.parity import Probes, compare
-from tests.helpers import DEVICE, ROOT, lively_network, python, run_with
+from reid_fast.runtime.parity import Probes, compare, stored_probes
+from tests.helpers import DEVICE, ROOT, each_network, lively_network, python, run_with
+
+GRAPH = "model.onnx"
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -30,7 +31,7 @@ def test_the_graph(bundles, precision):
     images = model.graph.input[0].type.tensor_type
     assert images.elem_type == onnx.TensorProto.UINT8
     assert [d.dim_param or d.dim_value for d in images.shape.dim] == ["batch", 64, 32, 3]
-    assert (model.ir_version, model.opset_import[0].version) == (10, 18)
+    assert (model.ir_version, model.opset_import[0].version) == (10, 19)
     assert "BatchNormalization" not in {node.op_type for node in model.graph.node}
     assert {node.name.split("/")[0] for node in model.graph.node if node.op_type == "Tanh"} == {
         "layer1",
@@ -56,9 +57,10 @@ def test_the_report_covers_both_modalities_and_real_rounding(bundles):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_broken_nca_fails_parity_and_the_earlier_bundle_stays(lively_run, bundles, tmp_path, monkeypatch, precision):
     out = shutil.copytree(bundles["fp32"], tmp_path / "bundle")
-    monkeypatch.setattr(folded, "nca_split", lambda u, v, t, c, q: nca.nca_split(v, u, t, c, q))
+    swapped = portable.PLAIN._replace(nca=lambda u, v, t, c, q: nca.nca_split(v, u, t, c, q))
+    monkeypatch.setattr(portable, "PLAIN", swapped)
     with pytest.raises(ReidError, match="Parity failed"):
-        build_bundle(lively_run, out, precision, "cpu")
+        build_bundle(lively_run, out, Options(precision, "cpu"))
     assert contents(out) == contents(bundles["fp32"])
     assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
 
@@ -83,12 +85,12 @@ def overflowing_run(run, tmp_path_factory):
 
 
 def test_overflowing_operations_stay_in_fp32(overflowing_run, tmp_path):
-    build_bundle(overflowing_run, tmp_path / "bundle", "fp16", "cpu")
+    build_bundle(overflowing_run, tmp_path / "bundle", Options("fp16", "cpu"))
     bundle = Bundle.open(tmp_path / "bundle")
-    assert {node.split("/")[0] for node in bundle.manifest.fp32_nodes} == {"layer1"}
-    assert len(bundle.manifest.fp32_nodes) < 12
+    assert bundle.graphs[0].fp32_stages == {"layer1"}
+    assert len(bundle.graphs[0].fp32_nodes) < 12
 
-    network, probes = fold_bundle(bundle).to(DEVICE), stored_probes(bundle)["generated"]
+    network, probes = fold_bundle(bundle, bundle.graphs[0]).to(DEVICE), stored_probes(bundle)["generated"]
     types = [next(stage.parameters()).dtype for stage in network.stages.values()]
     assert types == [torch.float16, torch.float32, torch.float16, torch.float32]
     vectors = network(*(torch.from_numpy(x).to(DEVICE) for x in (probes.images, probes.modality)))
@@ -98,13 +100,13 @@ def test_overflowing_operations_stay_in_fp32(overflowing_run, tmp_path):
 def test_emulation_exposes_an_overflow_that_was_missed(overflowing_run, tmp_path, monkeypatch):
     monkeypatch.setattr(fp16, "find_overflows", lambda *_: [])
     with pytest.raises(ReidError, match="Parity failed for emulated fp16"):
-        build_bundle(overflowing_run, tmp_path / "bundle", "fp16", "cpu")
+        build_bundle(overflowing_run, tmp_path / "bundle", Options("fp16", "cpu"))
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_bundle_is_rebuilt_in_place_from_its_own_weights(bundles, tmp_path):
     out = shutil.copytree(bundles["fp16"], tmp_path / "bundle")
-    build_bundle(out, out, "fp32", "cpu")
+    build_bundle(out, out, Options("fp32", "cpu"))
     assert reid_fast.load(out, "cpu").precision == "fp32"
     assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
 
@@ -114,13 +116,75 @@ def test_building_deletes_nothing_else(lively_run, bundles, tmp_path):
     (out / "notes.txt").write_text("mine")
     for target in (out, out / "notes.txt", lively_run):
         with pytest.raises(ReidError, match="another --out"):
-            build_bundle(lively_run, target, "fp32", "cpu")
+            build_bundle(lively_run, target, Options("fp32", "cpu"))
     assert (out / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_the_tensorrt_builder_through_tensorrt_rtx(bundles, precision):
+def test_batches_are_split_by_the_memory_budget(made, tmp_path):
+    build_bundle(made.lively_run("tfcnet"), tmp_path / "bundle", Options(backend="cpu", memory=3))
+    assert 1 <= reid_fast.load(tmp_path / "bundle", "cpu").max_batch < 8
+
+
+@each_network
+def test_the_int8_graph_is_what_tensorrt_asks_for(made, network):
+    bundle = Bundle.open(made.bundle(network, "int8"))
+    model = onnx.load(bundle.file(bundle.graphs[0].file))
+    onnx.checker.check_model(model, full_check=True)
+    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    pairs = [node for node in model.graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")]
+    assert len(pairs) > 20
+    for node in pairs:
+        scale, zero = values[node.input[1]], values[node.input[2]]
+        assert (scale > 0).all()
+        assert (zero.dtype, zero.any()) == (np.int8, False)
+
+
+def test_a_sensitive_layer_is_found_and_left_in_floating_point(made, tmp_path, monkeypatch):
+    """One hidden unit is made huge and given no say, so a shared scale would wipe out the rest."""
+    network = reid_fast.load(made.source("hff", "int8"), "cpu").network
+    with torch.no_grad():
+        mlp = network.layers[0].mlp
+        mlp.fc2.weight *= 300
+        mlp.fc1.bias[0], mlp.fc2.weight[:, 0] = 3000, 0
+    run = run_with(network, made.run("hff"), tmp_path / "run")
+    build_bundle(run, tmp_path / "bundle", Options("int8", "cpu"))
+    assert "layer1" in {name.split("/")[0] for name in Bundle.open(tmp_path / "bundle").graphs[0].float_layers}
+    monkeypatch.setattr(int8, "BUDGET", np.inf)
+    with pytest.raises(ReidError, match="Parity failed"):
+        build_bundle(run, tmp_path / "bundle", Options("int8", "cpu"))
+
+
+def test_int8_asks_for_training_images(bundles, tmp_path):
+    with pytest.raises(ReidError, match="--data"):
+        build_bundle(bundles["fp32"], tmp_path / "bundle", Options("int8", "cpu"))
+
+
+def through_rtx(*graphs):
     pytest.importorskip("tensorrt_rtx")
-    result = python("-m", "tests.build_with_rtx", bundles[precision])
+    result = python("-m", "tests.build_with_rtx", *graphs)
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout.split()[-1]) > (bundles[precision] / GRAPH).stat().st_size / 2
+    return [int(line.split()[1]) for line in result.stdout.splitlines() if line.startswith("built")]
+
+
+@each_network
+def test_the_tensorrt_builder_through_tensorrt_rtx(made, network):
+    built = [Bundle.open(made.bundle(network, precision)) for precision in ("fp32", "fp16", "int8")]
+    graphs = [bundle.file(bundle.graphs[0].file) for bundle in built]
+    for size, graph in zip(through_rtx(*graphs), graphs, strict=True):
+        assert size > graph.stat().st_size / 4
+
+
+def test_deepstream_gets_one_float_input_and_a_block_that_describes_it(lively_run, tmp_path):
+    yaml = pytest.importorskip("yaml")
+    build_bundle(lively_run, tmp_path / "bundle", Options("fp16", "cpu", deepstream=True))
+    block = yaml.safe_load((tmp_path / "bundle" / "deepstream" / "infrared.yml").read_text())["ReID"]
+    probes = stored_probes(Bundle.open(tmp_path / "bundle"), ["infrared"])["generated"]
+    fed = block["netScaleFactor"] * (probes.images - block["offsets"]).transpose(0, 3, 1, 2).astype(np.float32)
+    vectors = CpuRunner(str(tmp_path / block["onnxFile"])).run(fed, None)
+    assert (list(fed.shape[1:]), vectors.shape[1], block["networkMode"]) == (
+        block["inferDims"],
+        block["reidFeatureSize"],
+        1,
+    )
+    assert compare(vectors, probes, "fp32", "deepstream", "generated").passed
+    assert through_rtx(tmp_path / block["onnxFile"])

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from reid_fast.training.run import WEIGHTS
-from tests.helpers import ROOT, TINY, python
+from tests.helpers import ROOT, TINY, each_network, python
 
 
 def test_data(cli, data):
@@ -22,7 +22,7 @@ def test_the_two_scripts_find_each_other_with_no_paths(data, tmp_path):
     run = Path(trained.stdout.strip())
     built = python(ROOT / "export" / "build_engine.py", "--fp16", "--backend", "cpu", cwd=tmp_path)
     assert built.returncode == 0, built.stderr
-    assert f"run: reid-fast build bundles/{run.name}-fp16" in built.stdout
+    assert f"run: reid-fast check bundles/{run.name}-fp16" in built.stdout
 
 
 def test_finishing_a_bundle_changes_nothing_in_it(cli, bundles):
@@ -72,6 +72,54 @@ def test_search_asks_for_what_it_cannot_know(cli, bundles, data, tmp_path):
     search = *search, "--modality", "visible", "--gallery-modality", "visible"
     assert len(cli(*search).out.splitlines()) == 4
     assert "one of the pictures searched" in cli(*search, "--sheet", gallery / "1.png").err
+
+
+@each_network
+def test_check(cli, made, network):
+    bundle = made.bundle(network, "int8")
+    report = json.loads(cli("check", bundle, "--backend", "cpu", "--seconds", 0, "--json").out)
+    assert (report["passed"], report["precision"], report["parity"][0]["passed"]) == (True, "int8", True)
+    assert [row["batch"] for row in report["latency"]] == [1, 8] * (1 if network == "hff" else 2)
+    assert all(0 < row["p50_ms"] <= row["p99_ms"] for row in report["latency"])
+    assert "p99 ms" in cli("check", bundle, "--backend", "cpu", "--seconds", 0, "--modality", "infrared").out
+
+
+def test_check_fails_on_damage_that_loading_would_not_touch(cli, bundles, tmp_path):
+    weights = shutil.copytree(bundles["fp16"], tmp_path / "bundle") / WEIGHTS
+    weights.write_bytes(weights.read_bytes()[::-1])
+    result = cli("check", "bundle", "--json")
+    assert (result.ok, json.loads(result.out)["passed"]) == (False, False)
+    assert "checksum. Copy the bundle again" in result.err
+
+
+def test_reranked_scores_come_apart(cli, bundles, data):
+    plain, both = (
+        json.loads(cli("evaluate", bundles["fp32"], "--data", data, "--json", "--protocol", "Infrared to", *more).out)
+        for more in ([], ["--rerank"])
+    )
+    assert [(p["protocol"], p["reranked"]) for p in both["protocols"]] == [
+        ("infrared to visible", False),
+        ("infrared to visible, re-ranked", True),
+    ]
+    assert both["mean_ap"] == plain["mean_ap"]
+    assert "They are: infrared to visible" in cli("evaluate", bundles["fp32"], "--data", data, "--protocol", "x").err
+
+
+@each_network
+def test_explain_draws_four_pictures_whatever_the_identities_are_called(cli, made, data, tmp_path, network):
+    root = shutil.copytree(data, tmp_path / "data")
+    for folder in list(root.glob("test/*/0012")):
+        folder.rename(folder.with_name("$\\nope{$"))
+    result = cli("explain", made.bundle(network, "fp32"), "--data", root)
+    assert [Path(line).name for line in result.out.splitlines()] == [
+        "heatmaps.png",
+        "embeddings.png",
+        "alignment.png",
+        "cmc.png",
+    ]
+    for line in result.out.splitlines():
+        with Image.open(line) as picture:
+            assert len(picture.getcolors(1 << 20)) > 50
 
 
 def test_demo(cli, data):

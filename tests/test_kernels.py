@@ -1,11 +1,15 @@
 """The kernels against float64 references: on the GPU where there is one, else in Triton's interpreter."""
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from reid_fast.data.preprocess import preprocess
 from reid_fast.errors import ReidError
-from reid_fast.kernels import mda, nca, pcl, support
+from reid_fast.kernels import crop, mda, nca, pcl, resize, support
 from reid_fast.kernels.support import TOLERANCE, worst_error
 from tests.helpers import DEVICE
 
@@ -43,7 +47,19 @@ def pcl_case(random, B, N, C):
     return pcl.pcl_fused, pcl.pcl_reference, (random(B, N, C, scale=3), random(B, N, C), 0.75)
 
 
-each_kernel = pytest.mark.parametrize("case", [nca_case, mda_case, pcl_case])
+def concat_case(random, B, N, C):
+    H, W = min(N, 7), 1 + N // 20
+    arguments = random(B, C // 2 + 1, 2 * H - 1, 3), random(B, 5, H, W), C
+    return resize.resize_concat_fused, resize.resize_concat_reference, arguments
+
+
+def add_case(random, B, N, C):
+    H, W = min(N, 3), 1 + N // 20
+    arguments = random(B, C, H, W), random(B, 2 * C, 2 * H, 2 * W), random(B, C // 3 + 1, 2, 2)
+    return resize.resize_add_fused, resize.resize_add_reference, arguments
+
+
+each_kernel = pytest.mark.parametrize("case", [nca_case, mda_case, pcl_case, concat_case, add_case])
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +83,46 @@ def test_values_and_gradients_on_awkward_shapes(case, shape):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_values_and_gradients_for_each_type_and_layout(case, layout, dtype):
     assert worst_error(*case(maker(dtype, layout), 3, 5, 70)) <= TOLERANCE[dtype]
+
+
+sides = st.tuples(st.integers(1, 9), st.integers(1, 5), st.integers(1, 4))
+with_fixtures = settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@with_fixtures
+@given(sides, sides)
+def test_resizing_by_any_ratio(source, target):
+    random = maker()
+    arguments = random(1, *target), random(1, *source)
+    assert worst_error(resize.resize_add_fused, resize.resize_add_reference, arguments) <= TOLERANCE[torch.float32]
+
+
+def test_tokens_and_channels_last_maps_are_read_where_they_lie(monkeypatch):
+    random = maker()
+    tokens, x = random(2, 24, 8), random(2, 16, 3, 2).contiguous(memory_format=torch.channels_last)
+    a = tokens.transpose(1, 2).unflatten(2, (6, 4))
+    expected, launched = resize.resize_concat_fused(a, x, 16), []
+    monkeypatch.setattr(
+        resize, "launch", lambda kernel, grid, *values: launched.append([v.data_ptr() for v in values[:3]])
+    )
+    result = resize.resize_concat_fused(a, x, 16)
+    assert launched == [[tokens.data_ptr(), x.data_ptr(), result.data_ptr()]]
+    assert expected.is_contiguous(memory_format=torch.channels_last)
+    with pytest.raises(RuntimeError, match="one batch size"):
+        resize.resize_concat_fused(a[:1], x, 16)
+
+
+@with_fixtures
+@given(st.integers(0, 2**32), st.sampled_from(["visible", "infrared"]), st.sampled_from(["rgb", "bgr", "grey"]))
+def test_crops_equal_the_cpu_preprocessing_within_one_grey_level(seed, modality, form):
+    rng = np.random.default_rng(seed)
+    frame = rng.integers(256, size=(150, 200, 3), dtype=np.uint8)
+    view, color = np.s_[:, 10:, 0] if form == "grey" else np.s_[:, 10:], "bgr" if form == "bgr" else "rgb"
+    rects = np.array([[*rng.integers(0, 40, 2), *rng.integers(1, 110, 2)], [189, 149, 1, 1], [3, 5, 36, 80]], np.int32)
+    out = torch.zeros((3, 40, 18, 3), dtype=torch.uint8, device=DEVICE)
+    crop.crop_into(out, torch.from_numpy(frame).to(DEVICE)[view], torch.from_numpy(rects).to(DEVICE), modality, color)
+    expected = [preprocess(frame[view][y : y + h, x : x + w], (40, 18), modality, color) for x, y, w, h in rects]
+    assert np.abs(out.cpu().numpy().astype(int) - expected).max() <= 1
 
 
 def test_one_pixel():
@@ -97,7 +153,7 @@ def test_splitting_w_changes_nothing():
     torch.testing.assert_close(nca.nca(*arguments), nca.nca_reference(*arguments))
 
 
-@each_kernel
+@pytest.mark.parametrize("case", [nca_case, mda_case, pcl_case])
 def test_mismatched_shapes_are_refused(case):
     fused, _, (first, *rest) = case(maker(), 2, 5, 8)
     with pytest.raises(RuntimeError, match="one shape"):
@@ -140,7 +196,7 @@ def test_under_autocast_and_compile(case, monkeypatch):
     def after_a_product(operation):
         def call(first, *rest):
             with torch.autocast(DEVICE, torch.bfloat16):
-                return operation(first @ torch.eye(16, dtype=first.dtype, device=DEVICE), *rest)
+                return operation(first @ torch.eye(first.shape[-1], dtype=first.dtype, device=DEVICE), *rest)
 
         return call
 
@@ -150,7 +206,10 @@ def test_under_autocast_and_compile(case, monkeypatch):
     assert worst_error(compiled, after_a_product(reference), arguments) <= TOLERANCE[torch.bfloat16]
 
 
-@pytest.mark.parametrize(("case", "name"), [(nca_case, "nca"), (mda_case, "mda"), (pcl_case, "pcl")])
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [(nca_case, "nca"), (mda_case, "mda"), (pcl_case, "pcl"), (concat_case, "resize_concat"), (add_case, "resize_add")],
+)
 def test_custom_op_contract(case, name, monkeypatch):
     monkeypatch.undo()
     _, _, arguments = case(maker(layout="transposed"), 2, 3, 8)

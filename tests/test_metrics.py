@@ -6,7 +6,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from reid_fast import ReidError
-from reid_fast.evaluation import rank_metrics
+from reid_fast.evaluation import metrics, rank_metrics, rerank
+from reid_fast.evaluation.rerank import reranked_distances
 from tests.helpers import SHARED, needs_real_data
 
 RULES = ("market", "sysu", "llcm", "regdb")
@@ -85,3 +86,45 @@ def test_equal_to_the_definition_with_ties(seed, queries, gallery, rule):
 def test_bad_input(arguments, cause):
     with pytest.raises(ReidError, match=cause):
         rank_metrics(*arguments)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_blocks_of_rows_give_the_same(rule, monkeypatch):
+    rng = np.random.default_rng(0)
+    arguments = rng.random((50, 70)), *(rng.integers(1, 9, size) for size in (50, 70, 50, 70))
+    whole = rank_metrics(*arguments, rule=rule)
+    monkeypatch.setattr(metrics, "_DISTANCES_AT_ONCE", 200)
+    parts = rank_metrics(*arguments, rule=rule)
+    assert (parts.mean_ap, parts.mean_inp, *parts.cmc) == pytest.approx((whole.mean_ap, whole.mean_inp, *whole.cmc))
+
+
+def reranked_by_definition(vectors, k1, k2, blend):
+    distance = 2 - 2 * vectors @ vectors.T
+    distance /= distance.max(axis=1, keepdims=True)
+    order = distance.argsort(axis=1)
+
+    def reciprocal(i, k):
+        return {j for j in order[i, : k + 1] if i in order[j, : k + 1]}
+
+    encoding = np.zeros_like(distance)
+    for i in range(len(vectors)):
+        core = reciprocal(i, k1)
+        joining = [near for j in core if len((near := reciprocal(j, round(k1 / 2))) & core) > 2 / 3 * len(near)]
+        members = list(core.union(*joining))
+        encoding[i, members] = np.exp(-distance[i, members]) / np.exp(-distance[i, members]).sum()
+    encoding = encoding[order[:, :k2]].mean(axis=1)
+    jaccard = 1 - np.minimum(encoding[:, None], encoding).sum(axis=2) / np.maximum(encoding[:, None], encoding).sum(
+        axis=2
+    )
+    return (1 - blend) * jaccard + blend * distance
+
+
+@pytest.mark.parametrize("count", [4, 90])
+def test_reranking_equals_its_definition(count, monkeypatch):
+    monkeypatch.setattr(rerank, "_VALUES_PER_BLOCK", 500)
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(9, 16))[rng.integers(9, size=count)] + 0.7 * rng.normal(size=(count, 16))
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    query, gallery = np.split(rng.permutation(count), [count // 3])
+    got = np.vstack(list(reranked_distances(vectors, query, gallery)))
+    np.testing.assert_allclose(got, reranked_by_definition(vectors, 20, 6, 0.3)[query][:, gallery], atol=1e-6)

@@ -9,7 +9,7 @@ from reid_fast.kernels import mda, nca, support
 from reid_fast.kernels.pcl import pcl_reference
 from reid_fast.models.config import HFFConfig
 from reid_fast.models.devices import exact_float32
-from reid_fast.models.folded import FoldedHFF
+from reid_fast.models.folded import fold
 from reid_fast.models.hff import HFF, MDA
 from reid_fast.training.losses import batch_hard_triplet
 from tests.helpers import DEVICE, lively_network, tiny_recipe
@@ -29,7 +29,7 @@ def test_the_published_size(height, width, pixels):
     with torch.device("meta"):
         network = HFF(HFFConfig(height=height, width=width)).eval()
         features = network(torch.empty(2, 3, height, width), torch.zeros(2, dtype=torch.int32))
-    assert (features.pixels.shape, features.descriptor.shape) == ((2, pixels, 512), (2, 768))
+    assert (features.local.shape, features.descriptor.shape) == ((2, pixels, 512), (2, 768))
     assert round(sum(p.numel() for p in network.parameters()) / 1e6) == 87
 
 
@@ -95,7 +95,7 @@ def test_mda_partners_in_training():
 def test_folding_changes_no_result_and_leaves_the_network_alone(overrides):
     network = lively_network(*overrides).double()
     images, modality = batch(network.config.size)
-    folded = FoldedHFF(network)
+    folded = fold(network, "visible")
     expected = F.normalize(network(planar(images).double(), modality).descriptor)
     torch.testing.assert_close(folded(images, modality), expected)
 
@@ -111,7 +111,7 @@ def test_the_network_trains_and_folds_alike_through_the_kernels(monkeypatch):
     images, modality = (x.to(DEVICE) for x in batch(plain.config.size))
     with exact_float32():
         expected = F.normalize(plain(planar(images), modality).descriptor)
-        torch.testing.assert_close(FoldedHFF(plain)(images, modality), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(fold(plain, "visible")(images, modality), expected, atol=1e-4, rtol=0)
         for network in (plain, fused):
             network.train()(planar(images), modality).descriptor[:, ::2].pow(3).mean().backward()
     gradients = [{name: p.grad for name, p in network.fusions.named_parameters()} for network in (plain, fused)]

@@ -4,7 +4,8 @@ import msgspec
 import pytest
 
 from reid_fast import ReidError
-from reid_fast.training.recipe import BUILT_IN, Recipe, flatten, load_recipe
+from reid_fast.models.config import HFFConfig, TFCNetConfig
+from reid_fast.training.recipe import BUILT_IN, default_settings, load_recipe
 from tests.helpers import ROOT
 
 
@@ -32,7 +33,9 @@ def test_a_file_inherits_and_overrides_win(tmp_path):
         ("optimizer.lr=-1", "optimizer.lr"),
         ("optimizer.lr=nan", "optimizer.lr"),
         ("optimizer.lr=0,01", "optimizer.lr"),
-        ("model.height=100", "multiple of 16"),
+        ("model.height=5", "model.height"),
+        ("model.name=osnet", "model.name"),
+        ("loss.centre=1", "other network"),
         ("seed", "KEY=VALUE"),
     ],
 )
@@ -56,6 +59,11 @@ def test_bad_files(tmp_path, text, cause):
         load_recipe(tmp_path / "r.toml")
 
 
+@pytest.mark.parametrize("text", ["3,1,0,0", "[3, 1, 0, 0]", "{3,1,0,0}"])
+def test_a_list_as_people_type_it(text):
+    assert load_recipe("tfcnet", [f"model.depths={text}"]).model.depths == (3, 1, 0, 0)
+
+
 def test_the_manual_lists_every_key():
     listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs" / "training.md").read_text()))
-    assert set(dict(flatten(msgspec.to_builtins(Recipe())))) - listed == set()
+    assert {*default_settings(HFFConfig()), *default_settings(TFCNetConfig())} - listed == set()

@@ -11,16 +11,17 @@ import reid_fast
 from reid_fast import ReidError
 from reid_fast.data.preprocess import decode
 from reid_fast.runtime import backends
-from reid_fast.runtime.bundle import GRAPH, MANIFEST, PAYLOAD, Bundle
-from reid_fast.runtime.cuda import bucket_for
-from reid_fast.runtime.parity import MIN_COSINE
-from tests.helpers import python
+from reid_fast.runtime.bundle import MANIFEST, PROBES, WEIGHTS, Bundle
+from reid_fast.runtime.engine import buckets
+from reid_fast.runtime.parity import TOLERANCES, stored_probes
+from tests.helpers import each_network, python
 
 BACKENDS = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.gpu),
     pytest.param("tensorrt", marks=pytest.mark.gpu),
 ]
+GRAPH = "model.onnx"
 FRAME = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8)
 
 
@@ -34,15 +35,23 @@ def paths(data):
     return sorted((data / "train" / "visible").rglob("*.png"))[:21]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_an_engine_agrees_with_its_run_at_any_batch_from_any_thread(bundles, lively_run, paths, backend, precision):
+def ready(folder, backend):
     if backend == "tensorrt":
         if reason := backends.why_missing(backend):
             pytest.skip(reason)
-        bundle = Bundle.open(bundles[precision])
-        backends.build_engine(bundle, backend, backends.stored_probes(bundle))
-    engine, reference = reid_fast.load(bundles[precision], backend), reid_fast.load(lively_run, "cpu")
+        bundle = Bundle.open(folder)
+        backends.build_engine(bundle, backend, stored_probes(bundle), rebuild=False)
+    return reid_fast.load(folder, backend)
+
+
+@each_network
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_engine_agrees_with_its_run_at_any_batch_from_any_thread(made, paths, backend, precision, network):
+    engine, reference = (
+        ready(made.bundle(network, precision), backend),
+        reid_fast.load(made.source(network, precision), "cpu"),
+    )
     assert (engine.backend, reference.backend, engine.max_batch) == (backend, "pytorch", 8)
     modalities = ["visible", "infrared", "infrared"] * 7
     expected = reference.embed(paths, modalities)
@@ -51,7 +60,7 @@ def test_an_engine_agrees_with_its_run_at_any_batch_from_any_thread(bundles, liv
     for vectors in results:
         assert vectors.dtype == np.float32
         assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
-        assert (vectors * expected[: len(vectors)]).sum(axis=1).min() >= MIN_COSINE[precision]
+        assert (vectors * expected[: len(vectors)]).sum(axis=1).min() >= TOLERANCES[precision].min_cosine
 
 
 def test_every_form_of_input_gives_the_same_rows(model, paths):
@@ -90,9 +99,48 @@ def test_boxes_are_clipped_and_unusable_ones_give_zeros(model):
         model.embed_boxes(FRAME, [[1, 2, 3, 4, 0.9]], "visible")
 
 
-@given(st.integers(1, 1024), st.integers(0, 1024))
-def test_a_bucket_holds_its_batch_with_little_padding(count, spare):
-    assert count <= bucket_for(count, count + spare) <= min(count + 7, count + spare)
+@given(st.integers(0, 300), st.integers(1, 100))
+def test_buckets_hold_every_row_with_little_padding(count, max_batch):
+    parts = [(range(count)[rows], size) for rows, size in buckets(count, max_batch)]
+    assert [row for rows, _ in parts for row in rows] == list(range(count))
+    assert all(len(rows) <= size <= min(len(rows) + 7, max_batch) for rows, size in parts)
+
+
+@each_network
+def test_an_int8_embedding_does_not_depend_on_its_batch(made, paths, network):
+    engine = reid_fast.load(made.bundle(network, "int8"), "cpu")
+    among_others = engine.embed([paths[0], FRAME, 0 * FRAME], "visible")[:1]
+    np.testing.assert_allclose(among_others, engine.embed(paths[0], "visible"), atol=2e-3)
+
+
+def test_one_modality_loads_only_its_own_graph(made, paths, tmp_path):
+    folder = shutil.copytree(made.bundle("tfcnet", "fp32"), tmp_path / "bundle")
+    with reid_fast.load(folder, "cpu") as both:
+        expected = both.embed(paths[:2], "infrared")
+        assert [graph.file for graph in both._runners] == ["infrared.onnx"]
+    assert not both._runners
+    (folder / "visible.onnx").unlink()
+    np.testing.assert_array_equal(reid_fast.load(folder, "cpu", modality="infrared").embed(paths[:2]), expected)
+    with pytest.raises(ReidError, match=r"visible\.onnx is missing"):
+        reid_fast.load(folder, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
+def test_boxes_on_a_gpu_from_host_and_device_frames(bundles, model, backend):
+    import torch
+
+    engine, boxes = ready(bundles["fp32"], backend), [[k, 2 * k, 30 + 4 * k, 85] for k in range(19)]
+    for frame, color in ((FRAME, "bgr"), (FRAME[..., 0].copy(), "rgb")):
+        expected = model.embed_boxes(frame, boxes, "visible", color)
+        for source in (frame, torch.from_numpy(frame).cuda()):
+            assert (engine.embed_boxes(source, boxes, "visible", color) * expected).sum(axis=1).min() >= 0.9999
+
+
+def test_the_cpu_back_end_refuses_a_frame_on_the_gpu(model):
+    frame = type("OnGpu", (), {"__cuda_array_interface__": {"shape": (9, 9, 3), "typestr": "|u1", "data": (1, False)}})
+    with pytest.raises(ReidError, match="Copy it to a NumPy array"):
+        model.embed_boxes(frame(), [[0, 0, 5, 5]], "visible")
 
 
 def test_the_cpu_back_end_and_evaluation_import_no_torch(bundles, data):
@@ -105,7 +153,7 @@ def test_the_cpu_back_end_and_evaluation_import_no_torch(bundles, data):
     assert json.loads(result.stdout)["backend"] == "cpu"
 
 
-@pytest.mark.parametrize("name", [MANIFEST, *PAYLOAD])
+@pytest.mark.parametrize("name", [MANIFEST, GRAPH, WEIGHTS, PROBES])
 @pytest.mark.parametrize("damage", ["delete", "truncate"])
 def test_a_damaged_bundle(bundles, tmp_path, name, damage):
     path = shutil.copytree(bundles["fp32"], tmp_path / "bundle") / name

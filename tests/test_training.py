@@ -47,7 +47,7 @@ def test_batches_are_balanced_pairs(counts, step):
 
 def test_a_pair_moves_alike():
     half = torch.randint(256, (8, 32, 16, 3), dtype=torch.uint8)
-    first, second = augment(torch.cat([half, half]), Augment(zoom=0.2), np.random.default_rng(0)).chunk(2)
+    first, second = augment(torch.cat([half, half]), Augment(shift=0.2), np.random.default_rng(0)).chunk(2)
     torch.testing.assert_close(first, second)
     assert (first - half.permute(0, 3, 1, 2)).abs().mean() > 20
 
@@ -143,7 +143,7 @@ def test_a_visible_only_set_trains_with_the_published_optimiser_in_mixed_precisi
     model = reid_fast.load(loop.train(recipe, root, tmp_path / "run").folder)
     assert evaluate(model, read_dataset(root).protocols)[0].queries == 15
     assert model.embed([np.zeros((9, 9, 3), np.uint8)]).shape == (1, 64)
-    with pytest.raises(ReidError, match="visible images only"):
+    with pytest.raises(ReidError, match="for visible images only"):
         model.embed([np.zeros((9, 9), np.uint8)], modality="infrared")
 
 

@@ -5,15 +5,23 @@ import sys
 import typer
 
 from reid_fast.cli.build import build
+from reid_fast.cli.check import check
 from reid_fast.cli.data import data
 from reid_fast.cli.demo import demo
 from reid_fast.cli.evaluate import evaluate
+from reid_fast.cli.experiment import experiment
+from reid_fast.cli.explain import explain
 from reid_fast.cli.search import search
 from reid_fast.cli.train import train
-from reid_fast.errors import ReidError
+from reid_fast.errors import OUT_OF_MEMORY, ReidError
 
-_COMMANDS = {command.__name__: command for command in (data, train, build, evaluate, search, demo)}
-_EXTRAS = {"torch": "train", "timm": "train", "onnxscript": "export", "onnx_graphsurgeon": "export"}
+_COMMANDS = {
+    command.__name__: command for command in (data, train, experiment, build, check, evaluate, search, explain, demo)
+}
+_EXTRAS = {
+    **dict.fromkeys(("torch", "timm", "tensorboard", "matplotlib", "sklearn"), "train"),
+    **dict.fromkeys(("onnxscript", "onnx_graphsurgeon"), "export"),
+}
 
 
 def main(only: str | None = None) -> None:
@@ -34,6 +42,8 @@ def main(only: str | None = None) -> None:
         sys.exit(f"Error: {error}")
     except OSError as error:
         sys.exit(f"Error: {error}. Check the path, its permissions and the free space.")
+    except MemoryError:
+        sys.exit(f"Error: {OUT_OF_MEMORY}")
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise

@@ -31,7 +31,7 @@ def demo(
     bundle, sheet = default_bundle(run, "fp16"), run / "search.png"
     train(recipe, data, run)
     build(run, fp16=True, out=bundle)
-    evaluate(bundle, dataset.root)
+    evaluate(bundle, data or dataset.root)
 
     trial = dataset.protocols[0].trials[0]
     queries = list({sample.identity: sample for sample in trial.query}.values())[:_QUERIES]

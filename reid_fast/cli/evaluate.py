@@ -9,11 +9,14 @@ from typer import Option
 
 import reid_fast
 from reid_fast.cli.options import Backend, BackendName, Json, Model
+from reid_fast.errors import ReidError
 
 
 def evaluate(
     model: Model,
     data: Annotated[Path, Option(help="The data set.")],
+    protocol: Annotated[str, Option(help="Only the protocols whose names contain this.")] = "",
+    rerank: Annotated[bool, Option("--rerank", help="Add rows with k-reciprocal re-ranking.")] = False,
     backend: Backend = BackendName.auto,
     as_json: Json = False,
 ) -> None:
@@ -21,9 +24,14 @@ def evaluate(
     from reid_fast.data.layouts import read_dataset
     from reid_fast.evaluation import protocols
 
-    dataset = read_dataset(data)
     embedder = reid_fast.load(model, backend.value)
-    results = protocols.evaluate(embedder, dataset.protocols)
+    known = read_dataset(data, embedder.trial).protocols
+    chosen = [each for each in known if protocol.lower() in each.name.lower()]
+    if known and not chosen:
+        raise ReidError(
+            f"No protocol's name contains {protocol!r}. They are: {'; '.join(each.name for each in known)}."
+        )
+    results = protocols.evaluate(embedder, chosen, rerank)
     if as_json:
         every = [asdict(scores) for scores in results]
         print(json.dumps({**every[0], "backend": embedder.backend, "protocols": every}, indent=2))

@@ -13,6 +13,8 @@ Rule = Literal["market", "sysu", "llcm", "regdb"]
 MODALITIES: tuple[Modality, ...] = ("visible", "infrared")
 VISIBLE, INFRARED = 0, 1
 
+TEST_SHARE = 0.25  # of the identities, where a set comes with no split
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -45,6 +47,7 @@ class Dataset:
     layout: str
     train: Sequence[Sample]
     protocols: Sequence[Protocol]
+    splits: int = 1  # RegDB has ten, and each needs a model of its own
 
 
 def identities_of(samples: Sequence[Sample]) -> list[str]:

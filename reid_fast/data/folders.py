@@ -14,13 +14,14 @@ MODALITY_FOLDERS: dict[str, Modality] = {
 }
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
     names = (path.name for path in folder.iterdir())
-    return [folder / name for name in sorted(names) if not name.startswith(".") and name != "__MACOSX"]
+    ordered = sorted(names, key=lambda name: (name.lower(), name))
+    return [folder / name for name in ordered if not name.startswith(".") and name != "__MACOSX"]
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in _entries(folder) if path.is_dir()]
+    return [path for path in entries(folder) if path.is_dir()]
 
 
 def subfolder(folder: Path, name: str) -> Path | None:
@@ -29,7 +30,7 @@ def subfolder(folder: Path, name: str) -> Path | None:
 
 
 def images_in(folder: Path) -> list[Path]:
-    return [path for path in _entries(folder) if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()]
+    return [path for path in entries(folder) if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()]
 
 
 def images_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from reid_fast.data.dataset import MODALITIES, Modality
 from reid_fast.data.preprocess import Pixels
-from reid_fast.storage import cache_folder, staged
+from reid_fast.storage import cached_folder, staged
 
 _HEIGHT, _WIDTH = 128, 64
 _PATTERNS = 6
@@ -64,11 +64,11 @@ def draw(person: Person, modality: Modality, rng: np.random.Generator) -> Pixels
 
     if modality == "visible":
         colors = person.colors * rng.uniform(0.85, 1.15)
-        canvas = rng.uniform(30, 225, (4, 2, 3))
+        corners = rng.uniform(30, 225, (4, 2, 3))
     else:
         colors = rng.uniform(110, 215, (4, 1))
-        canvas = rng.uniform(0, 90, (4, 2, 1))
-    canvas = cv2.resize(canvas, (_WIDTH, _HEIGHT)).reshape(_HEIGHT, _WIDTH, -1)
+        corners = rng.uniform(0, 90, (4, 2, 1))
+    canvas = cv2.resize(corners, (_WIDTH, _HEIGHT)).reshape(_HEIGHT, _WIDTH, -1)
     for region, color in zip((head, top, bottom, hat | bag), colors, strict=True):
         canvas[region] = color
     for region, pattern, period in zip((top, bottom), person.patterns, person.periods, strict=True):
@@ -100,5 +100,4 @@ def write_generated(root: Path, train: int = 120, test: int = 40, images: int = 
 
 def generated_set() -> Path:
     """The default data set, written to the cache on first use."""
-    root = cache_folder() / "generated-1"
-    return root if root.is_dir() else write_generated(root)
+    return cached_folder("generated-1", write_generated)

@@ -64,7 +64,7 @@ def preprocess(source: Source, size: Size, modality: Modality, color: Color = "r
     """One image as RGB uint8 of `size`. Infrared is made grey; mean and deviation belong to the network."""
     pixels, color = as_pixels(source, color)
     if pixels.dtype == np.uint16:
-        pixels = _stretch(pixels)
+        pixels = stretch(pixels)
     pixels = cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_LINEAR_EXACT)
     if pixels.ndim == 3 and color == "bgr":
         pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
@@ -73,12 +73,12 @@ def preprocess(source: Source, size: Size, modality: Modality, color: Color = "r
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels
 
 
-def _stretch(counts: Pixels) -> Pixels:
-    """Spread a 16-bit crop's 1st to 99th percentile over 0..255, which ignores offsets and hot pixels."""
+def stretch(counts: Pixels) -> Pixels:
+    """Spread sensor counts' 1st to 99th percentile over 0..255, which ignores offsets and hot pixels."""
     clipped = min(int(np.ceil(_CLIPPED_SHARE * counts.size)), (counts.size - 1) // 4)
     ranks = [clipped, counts.size - 1 - clipped]
     low, high = np.partition(counts, ranks, axis=None)[ranks].astype(np.float32)
-    return np.rint(np.clip((counts - low) * (255 / max(high - low, 1)), 0, 255)).astype(np.uint8)
+    return np.rint(np.clip((counts - low) * (255 / (high - low or 1)), 0, 255)).astype(np.uint8)
 
 
 def preprocess_batch(

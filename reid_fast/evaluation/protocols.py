@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from reid_fast.data.dataset import Protocol, Sample, Trial
+from reid_fast.data.dataset import Protocol, Sample
 from reid_fast.errors import ReidError
-from reid_fast.evaluation.metrics import NO_POSSIBLE_MATCH, rank_rows
+from reid_fast.evaluation.metrics import NO_POSSIBLE_MATCH, rank_blocks
 from reid_fast.progress import progress
 from reid_fast.runtime.embedder import Embedder, Vectors
 
 _IMAGES_PER_UPDATE = 128
-_DISTANCES_PER_BLOCK = 1 << 25
+_DISTANCES_PER_BLOCK = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Scores:
     rank20: float
     mean_ap: float
     mean_inp: float
+    _: KW_ONLY
+    cmc: list[float]  # rank-1 to rank-20
+    reranked: bool
 
 
 def embed_samples(model: Embedder, samples: Sequence[Sample]) -> Vectors:
@@ -44,13 +49,19 @@ def embed_samples(model: Embedder, samples: Sequence[Sample]) -> Vectors:
 
 def samples_of(protocols: Sequence[Protocol]) -> list[Sample]:
     """Every image that the protocols use, once."""
-    trials = [trial for protocol in protocols for trial in protocol.trials]
-    return list(dict.fromkeys(sample for trial in trials for sample in (*trial.query, *trial.gallery)))
+    return list(dict.fromkeys(sample for side in _sides(protocols).values() for sample in side))
 
 
-def evaluate(model: Embedder, protocols: Sequence[Protocol]) -> list[Scores]:
+def _sides(protocols: Sequence[Protocol]) -> dict[int, Sequence[Sample]]:
+    """The query and gallery lists by `id`. Trials share their query list, which is then handled once."""
+    return {id(side): side for protocol in protocols for t in protocol.trials for side in (t.query, t.gallery)}
+
+
+def evaluate(model: Embedder, protocols: Sequence[Protocol], rerank: bool = False) -> list[Scores]:
+    """Each protocol's scores and then, with `rerank`, each one's again after re-ranking."""
     require_matchable(protocols)
-    return score(protocols, embed_samples(model, samples_of(protocols)))
+    vectors = embed_samples(model, samples_of(protocols))
+    return score(protocols, vectors) + (score(protocols, vectors, rerank=True) if rerank else [])
 
 
 def require_matchable(protocols: Sequence[Protocol]) -> None:
@@ -70,29 +81,53 @@ def matchable(protocol: Protocol) -> bool:
     return any(any_camera or camera != query.camera for query in trial.query for camera in cameras[query.identity])
 
 
-def score(protocols: Sequence[Protocol], vectors: Vectors) -> list[Scores]:
+class _Side(NamedTuple):
+    rows: NDArray[np.intp]
+    identities: NDArray[np.intp]
+    cameras: NDArray[np.intp]
+
+
+def score(protocols: Sequence[Protocol], vectors: Vectors, rerank: bool = False) -> list[Scores]:
     """Score embeddings that are in the order of `samples_of(protocols)`."""
-    row_of = {sample: row for row, sample in enumerate(samples_of(protocols))}
-
-    def distances(trial: Trial) -> Iterator[Vectors]:
-        query, gallery = (vectors[[row_of[s] for s in side]] for side in (trial.query, trial.gallery))
-        block = max(_DISTANCES_PER_BLOCK // len(gallery), 1)
-        for start in range(0, len(query), block):
-            yield from -query[start : start + block] @ gallery.T
-
+    row_of: dict[Sample, int] = {}
+    code_of: dict[str, int] = {}
+    sides = {
+        key: _Side(
+            np.array([row_of.setdefault(sample, len(row_of)) for sample in side], np.intp),
+            np.array([code_of.setdefault(sample.identity, len(code_of)) for sample in side], np.intp),
+            np.array([sample.camera for sample in side], np.intp),
+        )
+        for key, side in _sides(protocols).items()
+    }
     results = []
     for protocol in protocols:
-        trials = [
-            rank_rows(
-                distances(trial),
-                [s.identity for s in trial.query],
-                [s.identity for s in trial.gallery],
-                [s.camera for s in trial.query],
-                [s.camera for s in trial.gallery],
-                protocol.rule,
-            )
-            for trial in protocol.trials
-        ]
-        figures = np.mean([[*m.cmc[[0, 4, 9, 19]], m.mean_ap, m.mean_inp] for m in trials], axis=0)
-        results.append(Scores(protocol.name, protocol.rule, len(trials), trials[0].queries, *figures.tolist()))
+        trials = []
+        for query, gallery in ((sides[id(t.query)], sides[id(t.gallery)]) for t in protocol.trials):
+            blocks = (_reranked if rerank else _distances)(vectors, query.rows, gallery.rows)
+            labels = query.identities, gallery.identities, query.cameras, gallery.cameras
+            trials.append(rank_blocks(blocks, *labels, protocol.rule))
+        figures = np.mean([[*m.cmc[[0, 4, 9, 19]], m.mean_ap, m.mean_inp] for m in trials], axis=0).tolist()
+        cmc = np.mean([m.cmc[:20] for m in trials], axis=0).tolist()
+        name = f"{protocol.name}, re-ranked" if rerank else protocol.name
+        results.append(Scores(name, protocol.rule, len(trials), trials[0].queries, *figures, cmc=cmc, reranked=rerank))
     return results
+
+
+def _take(vectors: Vectors, rows: NDArray[np.intp]) -> Vectors:
+    """Consecutive rows, as those of a large gallery are, need no copy."""
+    return vectors[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else vectors[rows]
+
+
+def _distances(vectors: Vectors, query: NDArray[np.intp], gallery: NDArray[np.intp]) -> Iterator[Vectors]:
+    known, block = _take(vectors, gallery), max(_DISTANCES_PER_BLOCK // len(gallery), 1)
+    for start in range(0, len(query), block):
+        similarities = _take(vectors, query[start : start + block]) @ known.T
+        yield np.negative(similarities, out=similarities)
+
+
+def _reranked(vectors: Vectors, query: NDArray[np.intp], gallery: NDArray[np.intp]) -> Iterator[Vectors]:
+    """Only the trial's own images are neighbours."""
+    from reid_fast.evaluation.rerank import reranked_distances
+
+    used, rows = np.unique(np.concatenate([query, gallery]), return_inverse=True)
+    return reranked_distances(_take(vectors, used), rows[: len(query)], rows[len(query) :])

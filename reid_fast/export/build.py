@@ -1,32 +1,35 @@
 """Writing a bundle. It is assembled and checked out of sight, and appears only if every check passes."""
 
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import onnx
 
-from reid_fast.data.dataset import Modality
-from reid_fast.data.generated import generated_set
+from reid_fast.data.dataset import MODALITIES, Dataset, Modality
 from reid_fast.data.layouts import read_dataset
 from reid_fast.errors import ReidError
-from reid_fast.export import fp16
-from reid_fast.export.graph import export_graph, to_model
-from reid_fast.export.probes import generated_probes, real_probes
+from reid_fast.export import deepstream
+from reid_fast.export.fp16 import emulated
+from reid_fast.export.kernels import compiled_kernels
+from reid_fast.export.precisions import GraphWriter
+from reid_fast.export.probes import calibration_probes, generated_probes, real_probes
+from reid_fast.export.ranges import bytes_per_image
+from reid_fast.export.trace import export_graph
 from reid_fast.models.config import HFFConfig
-from reid_fast.models.folded import FoldedHFF
-from reid_fast.models.reference import Reference, load_network
 from reid_fast.progress import say
 from reid_fast.runtime import bundle as bundles
 from reid_fast.runtime.backends import Backend, build_engine, choose
 from reid_fast.runtime.bundle import Bundle, File, Manifest, Precision
-from reid_fast.runtime.parity import Parity, require_parity
+from reid_fast.runtime.parity import Parity, Probes, require_parity
 from reid_fast.storage import sha256, staged, write_record
-from reid_fast.training.run import Run
+from reid_fast.training.trained import Trained
 
-DEFAULT_MAX_BATCH = 64
+_SHARED_GRAPH = "model"
+_OUR_NAMES = {
+    *(bundles.MANIFEST, bundles.REPORT, bundles.WEIGHTS, bundles.PROBES, bundles.KERNELS, deepstream.FOLDER),
+    *(f"{name}{suffix}" for name in (_SHARED_GRAPH, *MODALITIES) for suffix in (".onnx", ".cpu.onnx")),
+}
 
 
 class Report(msgspec.Struct):
@@ -34,83 +37,86 @@ class Report(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _Source:
-    config: HFFConfig
-    weights: Path
-    modalities: list[Modality]
-    data: Path | None
-
-    @classmethod
-    def open(cls, folder: Path) -> "_Source":
-        if bundles.is_bundle(folder):
-            bundle = Bundle.open(folder)
-            return cls(bundle.manifest.model, bundle.file(bundles.WEIGHTS), bundle.manifest.modalities, None)
-        run = Run.open(folder)
-        data = Path(run.record.data) if run.record.data else generated_set()
-        return cls(run.recipe.model, run.weights, run.record.modalities, data)
+class Options:
+    precision: Precision = "fp32"
+    backend: Backend = "auto"
+    data: Path | None = None
+    max_batch: int = 64
+    memory: int = 2048  # MB for one batch's activations
+    deepstream: bool = False
 
 
-def build_bundle(
-    model: Path,
-    out: Path,
-    precision: Precision = "fp32",
-    backend: Backend = "auto",
-    data: Path | None = None,
-    max_batch: int = DEFAULT_MAX_BATCH,
-) -> Sequence[Parity]:
+def _dataset(source: Trained, options: Options) -> Dataset | None:
+    data = options.data
+    if data is None and source.run:
+        data = source.run.data if source.run.data.exists() else None
+        if data is None:
+            say(f"The run's data is no longer at {source.run.data}, so its images cannot be used.")
+    if data is None and options.precision == "int8":
+        raise ReidError("int8 is calibrated on training images, and there are none at hand. Give them as --data.")
+    return read_dataset(data, source.trial) if data else None
+
+
+def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
     """Build `out` from a run or from another bundle's weights, and return the checks that it passed."""
-    backend = choose(backend)
-    source = _Source.open(model)
+    backend, source, precision = choose(options.backend), Trained.open(model), options.precision
     _refuse_to_overwrite(out)
-    if data is None and source.data:
-        if source.data.is_dir():
-            data = source.data
-        else:
-            say(f"The run's data is no longer at {source.data}, so only generated images are checked.")
-    dataset = read_dataset(data) if data else None
-
-    network = load_network(source.config, source.weights)
-    reference = Reference(network, source.modalities)
-    probe_sets = {"generated": generated_probes(reference)}
-    if dataset:
-        probe_sets["data set"] = real_probes(reference, dataset)
-
-    say(f"Exporting {model} in {precision}.")
-    graph, fp32_nodes = export_graph(FoldedHFF(network), source.config.size), []
-    if precision == "fp16":
-        fp32_nodes = fp16.find_overflows(graph, list(probe_sets.values()))
-        fp16.lower(graph, fp32_nodes)
-        if fp32_nodes:
-            say(f"Keeping {len(fp32_nodes)} operations in fp32, where fp16 would overflow.")
-
+    dataset = _dataset(source, options)
     with staged(out) as draft:
         draft.mkdir()
-        onnx.save(to_model(graph), draft / bundles.GRAPH)
-        shutil.copyfile(source.weights, draft / bundles.WEIGHTS)
-        probe_sets["generated"].save(draft / bundles.PROBES)
-        files = {name: File((draft / name).stat().st_size, sha256(draft / name)) for name in bundles.PAYLOAD}
-        manifest = Manifest(
-            bundles.FORMAT,
-            source.config,
-            network.dimension,
-            source.modalities,
-            precision,
-            fp32_nodes,
-            max_batch,
-            files,
-        )
-        write_record(draft / bundles.MANIFEST, manifest)
+        say(f"Exporting {model} in {precision}.")
+        probe_sets = _write(draft, source, dataset, options)
 
         say("Checking parity.")
         bundle = Bundle.open(draft)
-        checks = list(build_engine(bundle, "cpu", probe_sets))
-        if precision == "fp16":
-            checks += require_parity(fp16.EmulatedFp16(bundle), probe_sets, precision)
+        checks = build_engine(bundle, "cpu", probe_sets)[1]
+        if precision != "fp32":
+            checks += require_parity(emulated(bundle), probe_sets, precision)
         if backend != "cpu":
-            checks += build_engine(bundle, backend, probe_sets)
+            checks += build_engine(bundle, backend, probe_sets)[1]
         write_record(draft / bundles.REPORT, Report(checks))
         _refuse_to_overwrite(out)
     return checks
+
+
+def _write(folder: Path, source: Trained, dataset: Dataset | None, options: Options) -> dict[str, Probes]:
+    """All but the report. Gives the probes to check it on."""
+    reference, int8 = source.reference("cpu"), options.precision == "int8"
+    network = reference.network
+    probe_sets = {"generated": generated_probes(reference, extremes=not int8)}
+    if dataset:
+        probe_sets["data set"] = real_probes(reference, dataset)
+    calibration = calibration_probes(reference, dataset) if dataset and int8 else None
+    writer = GraphWriter(folder, options.precision, list(probe_sets.values()), calibration)
+
+    groups: dict[str, tuple[Modality, ...]] = {modality: (modality,) for modality in source.modalities}
+    graphs, max_batch = [], options.max_batch
+    for name, modalities in (
+        {_SHARED_GRAPH: source.modalities} if isinstance(source.config, HFFConfig) else groups
+    ).items():
+        graph = export_graph(network, modalities[0])
+        need = bytes_per_image(graph) / 2**20
+        if need > options.memory:
+            raise ReidError(f"One image needs about {need:.0f} MB, which is over the budget. Raise --memory.")
+        max_batch = min(max_batch, int(options.memory / need))
+        graphs.append(writer.write(graph, name, modalities))
+        for modality in modalities if options.deepstream else ():
+            safe = options.precision != "fp32" and not graphs[-1].fp32_nodes
+            deepstream.write_deepstream(graph, probe_sets["generated"].only([modality]), max_batch, safe, folder)
+    if max_batch < options.max_batch:
+        say(f"Batches are split at {max_batch} images, to stay within {options.memory} MB.")
+
+    shutil.copyfile(source.weights, folder / bundles.WEIGHTS)
+    probe_sets["generated"].save(folder / bundles.PROBES)
+    if kernels := compiled_kernels():
+        shutil.copytree(kernels, folder / bundles.KERNELS)
+    paths = [*folder.glob("*.*"), *folder.glob(f"{bundles.KERNELS}/*")]
+    files = {path.relative_to(folder).as_posix(): File(path.stat().st_size, sha256(path)) for path in sorted(paths)}
+    manifest = Manifest(
+        bundles.FORMAT, source.config, source.trial, network.dimension, options.precision, max_batch, graphs, files
+    )
+    write_record(folder / bundles.MANIFEST, manifest)
+    return probe_sets
 
 
 def _refuse_to_overwrite(out: Path) -> None:
@@ -119,6 +125,6 @@ def _refuse_to_overwrite(out: Path) -> None:
         return
     if not out.is_dir():
         raise ReidError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
-    ours = {bundles.MANIFEST, bundles.REPORT, *bundles.PAYLOAD} if (out / bundles.PROBES).exists() else set()
+    ours = _OUR_NAMES if (out / bundles.PROBES).exists() else set()
     if others := sorted(path.name for path in out.iterdir() if path.name not in {*ours, ".DS_Store"}):
         raise ReidError(f"{out} holds {others[0]}, which building there would delete. Choose another --out.")

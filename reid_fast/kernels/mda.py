@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reid_fast.data.dataset import INFRARED
-from reid_fast.kernels.support import check_on_first_use, jit, launch, tanh, tl, uses_triton
+from reid_fast.kernels.support import Int, Pointer, Tile, check_on_first_use, jit, launch, tanh, tl, uses_triton
 
 BLOCK_D = 256
 
@@ -54,7 +54,9 @@ def mda_fused(c: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> Tensor:
 
 
 @jit
-def _gamma(theta, infrared, image, theta_b, theta_m, infrared_b):
+def _gamma(
+    theta: Pointer, infrared: Pointer, image: Int, theta_b: Int, theta_m: Int, infrared_b: Int,
+) -> tuple[Tile, Tile]:  # fmt: skip
     """The image's own coefficient, and the sign that theta_IR - theta_RGB has in it."""
     sign = tl.where(tl.load(infrared + image * infrared_b) != 0, 1.0, -1.0)
     theta += image * theta_b
@@ -63,8 +65,9 @@ def _gamma(theta, infrared, image, theta_b, theta_m, infrared_b):
 
 @jit
 def _forward_kernel(
-    c, s, theta, infrared, out, D, c_b, c_d, s_b, s_d, theta_b, theta_m, infrared_b, BLOCK_D: tl.constexpr
-):
+    c: Pointer, s: Pointer, theta: Pointer, infrared: Pointer, out: Pointer, D: Int, c_b: Int, c_d: Int, s_b: Int,
+    s_d: Int, theta_b: Int, theta_m: Int, infrared_b: Int, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     image = tl.program_id(0).to(tl.int64)
     gamma, _ = _gamma(theta, infrared, image, theta_b, theta_m, infrared_b)
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
@@ -75,9 +78,9 @@ def _forward_kernel(
 
 @jit
 def _backward_kernel(
-    g, s, theta, infrared, ds, dtheta, D, g_b, g_d, s_b, s_d, theta_b, theta_m, infrared_b,
-    BLOCK_D: tl.constexpr,
-):  # fmt: skip
+    g: Pointer, s: Pointer, theta: Pointer, infrared: Pointer, ds: Pointer, dtheta: Pointer, D: Int, g_b: Int,
+    g_d: Int, s_b: Int, s_d: Int, theta_b: Int, theta_m: Int, infrared_b: Int, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     image = tl.program_id(0).to(tl.int64)
     gamma, sign = _gamma(theta, infrared, image, theta_b, theta_m, infrared_b)
     dgamma = tl.zeros((BLOCK_D,), tl.float32)

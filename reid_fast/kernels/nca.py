@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels.support import check_on_first_use, jit, launch, tanh, tl, uses_triton
+from reid_fast.kernels.support import Int, Pointer, check_on_first_use, jit, launch, tanh, tl, uses_triton
 
 BLOCK_N, BLOCK_D = 16, 128
 
@@ -53,8 +53,9 @@ def nca_fused(u: Tensor, v: Tensor, t: Tensor, c: Tensor, q: Tensor) -> Tensor:
 
 @jit
 def _theta_kernel(
-    u, v, q, theta, N, D, u_b, u_n, u_d, v_b, v_n, v_d, q_d, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
-):
+    u: Pointer, v: Pointer, q: Pointer, theta: Pointer, N: Int, D: Int, u_b: Int, u_n: Int, u_d: Int, v_b: Int,
+    v_n: Int, v_d: Int, q_d: Int, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     """One program per token i."""
     node = tl.program_id(0).to(tl.int64)
     image, i = node // N, node % N
@@ -72,8 +73,9 @@ def _theta_kernel(
 
 @jit
 def _gather_kernel(
-    theta, t, c, out, alpha, N, D, t_b, t_n, t_d, c_b, c_d, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr
-):
+    theta: Pointer, t: Pointer, c: Pointer, out: Pointer, alpha: Pointer, N: Int, D: Int, t_b: Int, t_n: Int,
+    t_d: Int, c_b: Int, c_d: Int, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     """One program per image and block of channels: the softmax, and the sum into the class token."""
     image = tl.program_id(0).to(tl.int64)
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
@@ -96,7 +98,10 @@ def _gather_kernel(
 
 
 @jit
-def _gather_backward_kernel(g, t, alpha, dt, dalpha, N, D, g_b, g_d, t_b, t_n, t_d, BLOCK_D: tl.constexpr):
+def _gather_backward_kernel(
+    g: Pointer, t: Pointer, alpha: Pointer, dt: Pointer, dalpha: Pointer, N: Int, D: Int, g_b: Int, g_d: Int,
+    t_b: Int, t_n: Int, t_d: Int, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     """One program per token i: dt_i = alpha_i g, and dalpha_i = g . t_i."""
     node = tl.program_id(0).to(tl.int64)
     image, i = node // N, node % N
@@ -112,9 +117,10 @@ def _gather_backward_kernel(g, t, alpha, dt, dalpha, N, D, g_b, g_d, t_b, t_n, t
 
 @jit
 def _theta_backward_kernel(
-    u, v, q, alpha, dalpha, du, dv, dq, N, D, u_b, u_n, u_d, v_b, v_n, v_d, q_d,
-    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-):  # fmt: skip
+    u: Pointer, v: Pointer, q: Pointer, alpha: Pointer, dalpha: Pointer, du: Pointer, dv: Pointer, dq: Pointer,
+    N: Int, D: Int, u_b: Int, u_n: Int, u_d: Int, v_b: Int, v_n: Int, v_d: Int, q_d: Int, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
     """One program per token n and block of channels.
 
     It walks row n of the pairs for du_n and column n for dv_n. That doubles the tanh count, but needs no

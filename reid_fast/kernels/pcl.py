@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels.support import check_on_first_use, jit, launch, tl, uses_triton
+from reid_fast.kernels.support import Float, Int, Pointer, Tile, check_on_first_use, jit, launch, tl, uses_triton
 
 BLOCK_N, BLOCK_C, BLOCK_OUT = 32, 32, 64
 NORM_FLOOR = 1e-6
@@ -38,9 +38,9 @@ def pcl_fused(q: Tensor, p: Tensor, eps: float) -> Tensor:
 
 @jit
 def _cosines(
-    a, b, i, j, N, C, a_n, a_c, b_n, b_c, floor,
+    a: Pointer, b: Pointer, i: Tile, j: Tile, N: Int, C: Int, a_n: Int, a_c: Int, b_n: Int, b_c: Int, floor: Float,
     BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+) -> tuple[Tile, Tile, Tile]:  # fmt: skip
     """Cosines between pixels i of a and pixels j of b, and the inverse lengths of both."""
     dots = tl.zeros((BLOCK_N, BLOCK_N), tl.float32)
     a_squares = tl.zeros((BLOCK_N,), tl.float32)
@@ -59,9 +59,10 @@ def _cosines(
 
 @jit
 def _forward_kernel(
-    q, p, loss, log_mass, N, C, q_b, q_n, q_c, p_b, p_n, p_c, sharpness, floor,
-    BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    q: Pointer, p: Pointer, loss: Pointer, log_mass: Pointer, N: Int, C: Int, q_b: Int, q_n: Int, q_c: Int,
+    p_b: Int, p_n: Int, p_c: Int, sharpness: Float, floor: Float, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
     """One program per pair and block of q's pixels."""
     pair = tl.program_id(0).to(tl.int64)
     q, p = q + pair * q_b, p + pair * p_b
@@ -83,10 +84,11 @@ def _forward_kernel(
 
 @jit
 def _backward_kernel(
-    a, b, g, log_mass, da, N, C, a_b, a_n, a_c, b_b, b_n, b_c, g_b, g_n, sharpness, floor,
+    a: Pointer, b: Pointer, g: Pointer, log_mass: Pointer, da: Pointer, N: Int, C: Int, a_b: Int, a_n: Int,
+    a_c: Int, b_b: Int, b_n: Int, b_c: Int, g_b: Int, g_n: Int, sharpness: Float, floor: Float,
     A_IS_Q: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_OUT: tl.constexpr,
     PRECISION: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The gradient of one side, a, against the other, b. One program per pair, pixel block and channel block."""
     pair = tl.program_id(0).to(tl.int64)
     a, b = a + pair * a_b, b + pair * b_b

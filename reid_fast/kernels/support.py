@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,10 +18,16 @@ if HAS_TRITON:
     import triton.language as tl
     from triton import jit
 else:  # CPU builds of torch come without Triton, and need only the references beside the kernels.
-    tl, jit = SimpleNamespace(constexpr=int), lambda kernel: kernel
+    tl, jit = SimpleNamespace(constexpr=int, tensor=object), lambda kernel: kernel
 
 # The largest error allowed, as a share of the reference tensor's largest entry.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+# Inside a kernel, every argument that is not constexpr is a tl.tensor. These say what it stands for.
+Pointer: TypeAlias = tl.tensor
+Int: TypeAlias = tl.tensor
+Float: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 
 Operation = Callable[..., Tensor]
 Example = Callable[[Callable[..., Tensor]], tuple[Any, ...]]
@@ -30,7 +36,7 @@ _this_thread = threading.local()
 
 
 @jit
-def tanh(x):
+def tanh(x: Tile) -> Tile:
     """Triton has no tanh that works both on a GPU and in its interpreter."""
     return 2 * tl.sigmoid(2 * x) - 1
 

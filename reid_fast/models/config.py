@@ -4,27 +4,51 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Side = Annotated[int, Meta(ge=32, le=1024, multiple_of=16)]
+Side = Annotated[int, Meta(ge=32, le=1024)]
+Depth = Annotated[int, Meta(ge=0, le=24)]
+Width = Annotated[int, Meta(ge=1, le=4096)]
 
 
-class HFFConfig(Struct, frozen=True, forbid_unknown_fields=True):
-    """The defaults are the published network."""
-
-    name: Literal["hff"] = "hff"
+class _Config(Struct, frozen=True, forbid_unknown_fields=True, tag_field="name"):
     height: Side = 256
     width: Side = 128
     backbone: str = "resnet34.tv_in1k"
+    pretrained: bool = True
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+
+class HFFConfig(_Config, frozen=True, tag="hff"):
+    """The defaults are the published network."""
+
     last_stride: Literal[1, 2] = 2
     transformer: str = "vit_base_patch16_224.augreg2_in21k_ft_in1k"
-    pretrained: bool = True
     depth: Annotated[int, Meta(ge=1, le=24)] = 8
-    node_width: Annotated[int, Meta(ge=1, le=4096)] = 256
+    node_width: Width = 256
     nca: bool = True
     mda: bool = True
     partner: Literal["mean", "identity"] = "mean"
     start: Literal["zero", "pool"] = "zero"
     neck: bool = False
 
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.height, self.width
+
+class TFCNetConfig(_Config, frozen=True, tag="tfcnet"):
+    """The defaults are the published network."""
+
+    height: Side = 288
+    width: Side = 144
+    backbone: str = "resnet50.tv_in1k"
+    aggregation: Literal["hierarchical", "skip"] = "hierarchical"
+    depths: tuple[Depth, Depth, Depth, Depth] = (3, 1, 8, 0)
+    heads: Width = 16
+    gfc_depth: Depth = 1
+    gfc_heads: Width = 4
+    patch: Annotated[int, Meta(ge=1, le=8)] = 1
+    ffn_ratio: Annotated[float, Meta(ge=0.25, le=8)] = 1.0
+    stripes: Annotated[int, Meta(ge=1, le=64)] = 6
+    stripe_width: Width = 512
+
+
+ModelConfig = HFFConfig | TFCNetConfig

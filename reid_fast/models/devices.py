@@ -26,9 +26,9 @@ def exact_float32() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def mixed_precision(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Autocast. On a CPU, plain attention over 33 tokens is several times faster backward than the fused form."""
-    attention = sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
+def mixed_precision(device: torch.device, dtype: torch.dtype, few_tokens: bool) -> Iterator[None]:
+    """Autocast. On a CPU, plain attention over few tokens is several times faster backward than the fused form."""
+    attention = sdpa_kernel(SDPBackend.MATH) if few_tokens and device.type == "cpu" else nullcontext()
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), attention:
         yield
 

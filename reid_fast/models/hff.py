@@ -5,25 +5,20 @@ backbone's map (32), C for token width (768) and D for node width (256).
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from reid_fast.data.dataset import INFRARED, VISIBLE
+from reid_fast.data.dataset import INFRARED, VISIBLE, Modality
 from reid_fast.kernels.mda import mda, mda_reference
 from reid_fast.kernels.nca import nca, nca_reference
 from reid_fast.models.config import HFFConfig
-from reid_fast.models.pretrained import MEAN, STD, create_resnet, create_vit
+from reid_fast.models.network import Features, Network
+from reid_fast.models.pretrained import create_resnet, create_vit
 
 _MOMENTUM = 0.1
 _POOLING_GAIN = 4
-
-
-class Features(NamedTuple):
-    pixels: Tensor  # (B, N, 512), for PCL
-    descriptor: Tensor  # (B, C), the final class token, for the other losses and for retrieval
 
 
 class NCA(nn.Module):
@@ -98,29 +93,24 @@ class Fusion(nn.Module):
         return tokens + torch.cat([self.expand_cls(c)[:, None], self.expand_patches(t)], dim=1)
 
 
-class HFF(nn.Module):
-    """With `fused=False` every equation runs as written; `fused=True` swaps in the kernels, for training."""
-
-    mean: Tensor
-    std: Tensor
+class HFF(Network):
+    config: HFFConfig
 
     def __init__(self, config: HFFConfig, pretrained: bool = False, fused: bool = False) -> None:
         super().__init__()
         self.config = config
         self.backbone = create_resnet(config.backbone, config.last_stride, pretrained)
         vit = create_vit(config.transformer, config.depth, pretrained)
-        self.dimension: int = vit.embed_dim
+        self.dimension = vit.embed_dim
         grid = [math.ceil(side / (16 * config.last_stride)) for side in config.size]
         self.projection = nn.Linear(self.backbone.num_features, self.dimension)
-        self.cls_token = vit.cls_token
-        self.position = nn.Parameter(resample_abs_pos_embed(vit.pos_embed.detach(), grid))
+        self.cls_token = vit.get_parameter("cls_token")
+        self.position = nn.Parameter(resample_abs_pos_embed(vit.get_parameter("pos_embed").detach(), grid))
         self.layers = nn.ModuleList(vit.blocks[: config.depth])
         has_fusion = config.nca or config.mda
         self.fusions = nn.ModuleList(Fusion(config, self.dimension, fused) for _ in self.layers if has_fusion)
         self.norm = vit.norm
         self.neck = nn.BatchNorm1d(self.dimension, affine=False) if config.neck else nn.Identity()
-        self.register_buffer("mean", 255 * torch.tensor(MEAN).view(3, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(STD).view(3, 1, 1))
         if config.start == "pool":
             self._start_as_pooling()
 
@@ -143,7 +133,6 @@ class HFF(nn.Module):
                 nn.init.zeros_(fusion.nca.q)
 
     def forward(self, images: Tensor, modality: Tensor) -> Features:
-        """Images (B, 3, H, W) with values from 0 to 255, and their modality codes (B,)."""
         pixels = self.backbone.forward_features((images - self.mean) / self.std).flatten(2).transpose(1, 2)
         patches = self.projection(pixels)
         tokens = torch.cat([self.cls_token.expand(patches.shape[0], -1, -1), patches], dim=1) + self.position
@@ -151,4 +140,7 @@ class HFF(nn.Module):
             tokens = layer(tokens)
             if self.fusions:
                 tokens = self.fusions[index](tokens, modality)
-        return Features(pixels, self.neck(self.norm(tokens)[:, 0]))
+        return Features(self.neck(self.norm(tokens)[:, 0]), pixels)
+
+    def maps(self, modality: Modality) -> dict[str, nn.Module]:
+        return {f"stage {k}": self.backbone.get_submodule(f"layer{k}") for k in range(1, 5)}

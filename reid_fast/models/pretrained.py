@@ -5,7 +5,7 @@ from typing import Any
 import timm
 from timm.models.resnet import ResNet
 from timm.models.vision_transformer import VisionTransformer
-from torch import nn
+from torch import Tensor, nn
 
 from reid_fast.errors import ReidError
 
@@ -21,6 +21,13 @@ def create_resnet(name: str, last_stride: int, pretrained: bool) -> ResNet:
             elif isinstance(module, nn.AvgPool2d):  # the shortcut of the ResNet-D family
                 module.kernel_size = module.stride = 1
     return resnet
+
+
+def resnet_stages(resnet: ResNet, images: Tensor) -> list[Tensor]:
+    maps = [resnet.maxpool(resnet.act1(resnet.bn1(resnet.conv1(images))))]
+    for stage in (resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4):
+        maps.append(stage(maps[-1]))
+    return maps[1:]
 
 
 def create_vit(name: str, depth: int, pretrained: bool) -> VisionTransformer:

@@ -8,17 +8,18 @@ import msgspec
 
 from reid_fast.data.dataset import Modality
 from reid_fast.errors import ReidError
-from reid_fast.models.config import HFFConfig
+from reid_fast.models.config import ModelConfig
 from reid_fast.storage import read_record, sha256
 
 FORMAT = 1
-MANIFEST, REPORT = "manifest.json", "parity.json"
-GRAPH, WEIGHTS, PROBES = "model.onnx", "weights.safetensors", "probes.safetensors"
-PAYLOAD = (GRAPH, WEIGHTS, PROBES)
-IMAGES, MODALITY, EMBEDDINGS = "images", "modality", "embeddings"  # the graph's inputs and output
+MANIFEST, REPORT, WEIGHTS, PROBES, KERNELS = (
+    "manifest.json", "parity.json", "weights.safetensors", "probes.safetensors", "kernels",
+)  # fmt: skip
+IMAGES, MODALITY, EMBEDDINGS = "images", "modality", "embeddings"  # the graphs' inputs and output
 MAX_BATCH = 1024
 
-Precision = Literal["fp32", "fp16"]
+Precision = Literal["fp32", "fp16", "int8"]
+FileName = Annotated[str, msgspec.Meta(pattern=rf"^({KERNELS}/)?\w[\w.]*$")]
 
 _REMEDY = "Copy the bundle again, or build it again from its run."
 
@@ -28,42 +29,74 @@ class File(msgspec.Struct, frozen=True):
     sha256: str
 
 
+class Graph(msgspec.Struct, frozen=True):
+    """HFF has one graph for both modalities, and TFCNet one for each."""
+
+    modalities: tuple[Modality, ...]
+    file: FileName
+    cpu_file: FileName  # differs from `file` only in int8
+    fp32_nodes: tuple[str, ...]  # "<stage>/<operation>": kept out of fp16, where it would overflow
+    float_layers: tuple[str, ...]  # kept out of int8, as too sensitive
+
+    @property
+    def fp32_stages(self) -> set[str]:
+        return {node.partition("/")[0] for node in self.fp32_nodes}
+
+
 class Manifest(msgspec.Struct, frozen=True):
     format: int
-    model: HFFConfig
+    model: ModelConfig
+    trial: int
     dimension: int
-    modalities: list[Modality]
     precision: Precision
-    fp32_nodes: list[str]  # "<stage>/<operation>": what an fp16 graph keeps in fp32, as it would overflow
     max_batch: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH)]
-    files: dict[str, File]
+    graphs: list[Graph]
+    files: dict[FileName, File]
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """Opened for one modality, it needs no file that only the other one uses."""
+
     folder: Path
     manifest: Manifest
+    modalities: tuple[Modality, ...]
 
     @classmethod
-    def open(cls, folder: Path) -> "Bundle":
+    def open(cls, folder: Path, modality: Modality | None = None) -> "Bundle":
+        if not folder.is_dir():
+            raise ReidError(f"There is no folder {folder}. Give the folder that build wrote.")
         if not (folder / MANIFEST).is_file():
-            raise ReidError(f"{folder} is damaged: it has no {MANIFEST}. {_REMEDY}")
+            raise ReidError(f"{folder} is damaged or not a bundle: it has no {MANIFEST}. {_REMEDY}")
         manifest = read_record(folder / MANIFEST, Manifest, FORMAT, _REMEDY)
-        for name in PAYLOAD:
+        known = tuple(name for graph in manifest.graphs for name in graph.modalities)
+        if modality not in (None, *known):
+            raise ReidError(f"{folder} has no graph for {modality!r} images. Choose {' or '.join(known)}.")
+        bundle = cls(folder, manifest, (modality,) if modality else known)
+        for name in bundle.needed_files:
             if name not in manifest.files or not (folder / name).is_file():
                 raise ReidError(f"{folder} is damaged: {name} is missing. {_REMEDY}")
             size, expected = (folder / name).stat().st_size, manifest.files[name].size
             if size != expected:
                 raise ReidError(f"{folder} is damaged: {name} has {size:,} bytes, not {expected:,}. {_REMEDY}")
-        return cls(folder, manifest)
+        return bundle
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [graph for graph in self.manifest.graphs if set(graph.modalities) & set(self.modalities)]
+
+    @property
+    def needed_files(self) -> list[str]:
+        kernels = [name for name in self.manifest.files if name.startswith(f"{KERNELS}/")]
+        return list(dict.fromkeys([*(f for g in self.graphs for f in (g.file, g.cpu_file)), WEIGHTS, PROBES, *kernels]))
 
     def file(self, name: str) -> Path:
         path = self.folder / name
-        if sha256(path) != self.manifest.files[name].sha256:
+        if name not in self.manifest.files or sha256(path) != self.manifest.files[name].sha256:
             raise ReidError(f"{self.folder} is damaged: {name} does not match its checksum. {_REMEDY}")
         return path
 
 
 def is_bundle(folder: Path) -> bool:
     """True for a damaged one too, so that opening it can say what is missing."""
-    return any((folder / name).exists() for name in (MANIFEST, GRAPH))
+    return any((folder / name).exists() for name in (MANIFEST, PROBES))

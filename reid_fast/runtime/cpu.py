@@ -1,6 +1,8 @@
-"""The `cpu` back end: ONNX Runtime, always computing in fp32."""
+"""The `cpu` back end: ONNX Runtime, in fp32 or int8."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,20 +11,50 @@ import onnxruntime
 from onnx import TensorProto, numpy_helper
 
 from reid_fast.data.preprocess import Pixels
-from reid_fast.runtime.bundle import GRAPH, IMAGES, MODALITY, Bundle
+from reid_fast.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.runtime.bundle import IMAGES, MODALITY, Bundle, Graph
 from reid_fast.runtime.embedder import Codes, Vectors
-from reid_fast.runtime.engine import Engine
+from reid_fast.runtime.engine import Runner
 
 
-def open_session(graph: str | bytes, optimize: bool = True) -> Any:
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 0):
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))  # its default ignores taskset and cpusets
-    if not optimize:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no base, and only their text tells the cause
+        if "bad_alloc" in str(error) or "Failed to allocate" in str(error):
+            raise ReidError(OUT_OF_MEMORY) from error
+        raise
+
+
+class CpuRunner(Runner):
+    def __init__(self, model: str | onnx.ModelProto, optimize: bool = True) -> None:
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, int8 sums saturate
+        if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 0):
+            options.intra_op_num_threads = len(os.sched_getaffinity(0))  # its default ignores taskset and cpusets
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        with _memory_errors():
+            source = model if isinstance(model, str) else model.SerializeToString()
+            self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+
+    @classmethod
+    def open(cls, bundle: Bundle, graph: Graph) -> "CpuRunner":
+        path = str(bundle.file(graph.cpu_file))
+        return cls(widen(onnx.load(path)) if bundle.manifest.precision == "fp16" else path)
+
+    def run(self, pixels: Pixels, codes: Codes) -> Vectors:
+        return self.outputs(pixels, codes)[0]
+
+    def outputs(self, pixels: Pixels, codes: Codes, **others: Any) -> list[Any]:
+        """A graph for one modality takes no codes."""
+        given = {IMAGES: pixels, MODALITY: codes, **others}
+        with _memory_errors():
+            return self._session.run(None, {name: given[name] for name in self._inputs})
 
 
 def widen(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -41,17 +73,3 @@ def widen(model: onnx.ModelProto) -> onnx.ModelProto:
         if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     return model
-
-
-class CpuEngine(Engine):
-    backend = "cpu"
-
-    def __init__(self, bundle: Bundle) -> None:
-        super().__init__(bundle)
-        self._session = self._open(str(bundle.file(GRAPH)))
-
-    def _open(self, path: str) -> Any:
-        return open_session(path if self.precision == "fp32" else widen(onnx.load(path)).SerializeToString())
-
-    def _forward(self, pixels: Pixels, codes: Codes) -> Vectors:
-        return self._session.run(None, {IMAGES: pixels, MODALITY: codes})[0]

@@ -1,17 +1,24 @@
 """The `cuda` back end: the folded network with the Triton kernels, replayed as CUDA graphs."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from reid_fast.data.preprocess import Pixels
-from reid_fast.models.folded import FoldedHFF
-from reid_fast.models.reference import load_network
-from reid_fast.runtime.bundle import WEIGHTS, Bundle
+from reid_fast.data.dataset import MODALITIES, Modality
+from reid_fast.data.preprocess import Color, Pixels
+from reid_fast.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.kernels.crop import crop_into
+from reid_fast.models.factory import load_network
+from reid_fast.models.folded import Folded, fold
+from reid_fast.runtime.bundle import WEIGHTS, Bundle, Graph
 from reid_fast.runtime.embedder import Codes, Vectors
-from reid_fast.runtime.engine import Engine
+from reid_fast.runtime.engine import CAPTURING, Runner, buckets
+from reid_fast.runtime.frames import DeviceFrame, Frame, Rects, used_region
 
 _WARM_UP_RUNS = 2
 
@@ -21,54 +28,75 @@ class _Recording(NamedTuple):
     output: Tensor
 
 
-def bucket_for(count: int, max_batch: int) -> int:
-    """Powers of two up to 8, then multiples of 8: never more than 7 rows of padding."""
-    return min(1 << (count - 1).bit_length() if count <= 8 else -(-count // 8) * 8, max_batch)
-
-
-def fold_bundle(bundle: Bundle) -> FoldedHFF:
-    """The bundle's network in its precision. A stage stays in fp32 if any of its operations has to."""
-    network = FoldedHFF(load_network(bundle.manifest.model, bundle.file(WEIGHTS)))
-    if bundle.manifest.precision == "fp16":
-        network.to_fp16(except_stages={node.partition("/")[0] for node in bundle.manifest.fp32_nodes})
+def fold_bundle(bundle: Bundle, graph: Graph) -> Folded:
+    """The graph's network in fp32 or fp16. A stage stays in fp32 if any of its operations has to."""
+    network = fold(load_network(bundle.manifest.model, graph.modalities, bundle.file(WEIGHTS)), graph.modalities[0])
+    if bundle.manifest.precision != "fp32":
+        network.to_fp16(except_stages=graph.fp32_stages)
     return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-class CudaEngine(Engine):
-    """Records a graph the first time a batch bucket is used. Calls from several threads take turns."""
+class CudaRunner(Runner):
+    """Records a CUDA graph the first time a batch size is used. Calls from several threads take turns."""
 
-    backend = "cuda"
+    crops = True
 
-    def __init__(self, bundle: Bundle) -> None:
-        super().__init__(bundle)
-        self._network = fold_bundle(bundle).cuda()
-        with torch.inference_mode():
-            self._images = torch.zeros((self.max_batch, *self.size, 3), dtype=torch.uint8, device="cuda")
-            self._codes = torch.zeros(self.max_batch, dtype=torch.int32, device="cuda")
-        self._stream = torch.cuda.Stream()
-        self._stream.wait_stream(torch.cuda.current_stream())
+    def __init__(self, bundle: Bundle, graph: Graph) -> None:
+        self._max_batch, self._lock, self._stream = bundle.manifest.max_batch, threading.Lock(), torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self._recordings: dict[int, _Recording] = {}
-        self._lock = threading.Lock()
+        network = fold_bundle(bundle, graph)
+        with self._turn():
+            self._network = network.cuda()
+            self._images = torch.zeros(
+                (self._max_batch, *bundle.manifest.model.size, 3), dtype=torch.uint8, device="cuda"
+            )
+            self._codes = torch.zeros(self._max_batch, dtype=torch.int32, device="cuda")
 
-    def _forward(self, pixels: Pixels, codes: Codes) -> Vectors:
-        count = len(pixels)
-        bucket = bucket_for(count, self.max_batch)
-        with self._lock, torch.inference_mode(), torch.cuda.stream(self._stream):
-            if bucket not in self._recordings:
-                self._recordings[bucket] = self._record(bucket)
-            graph, output = self._recordings[bucket]
-            self._images[:count].copy_(torch.from_numpy(pixels), non_blocking=True)
-            self._codes[:count].copy_(torch.from_numpy(codes), non_blocking=True)
-            graph.replay()
-            # The graphs share their memory, so the result is copied out before another one runs.
-            return output[:count].cpu().numpy()
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            # Buffers made in a caller's inference mode could not be written to outside it.
+            with self._lock, torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise ReidError(OUT_OF_MEMORY) from error
+
+    def run(self, pixels: Pixels, codes: Codes) -> Vectors:
+        ((rows, bucket),) = buckets(len(pixels), self._max_batch)
+        with self._turn():
+            self._images[rows].copy_(torch.from_numpy(pixels), non_blocking=True)
+            self._codes[rows].copy_(torch.from_numpy(codes), non_blocking=True)
+            return self._replay(bucket, len(pixels))
+
+    def run_boxes(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:
+        with self._turn():
+            if isinstance(frame, DeviceFrame):
+                with CAPTURING:
+                    torch.cuda.synchronize()  # whichever stream wrote the frame has now finished
+                source = torch.as_tensor(frame.owner, device="cuda").reshape(frame.shape)
+            else:
+                region, rects = used_region(frame, rects)
+                source = torch.from_numpy(np.require(region, requirements=["C", "W"])).cuda()
+            boxes, parts = torch.from_numpy(rects).cuda(), []
+            self._codes.fill_(MODALITIES.index(modality))
+            for rows, bucket in buckets(len(rects), self._max_batch):
+                crop_into(self._images, source, boxes[rows], modality, color)
+                parts.append(self._replay(bucket, len(rects[rows])))
+            return np.concatenate(parts)
+
+    def _replay(self, bucket: int, count: int) -> Vectors:
+        if bucket not in self._recordings:
+            self._recordings[bucket] = self._record(bucket)
+        graph, output = self._recordings[bucket]
+        graph.replay()
+        return output[:count].cpu().numpy()  # the graphs share their memory, so copy before another one runs
 
     def _record(self, bucket: int) -> _Recording:
         inputs = self._images[:bucket], self._codes[:bucket]
         graph = torch.cuda.CUDAGraph()
         tuned = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
-        with tuned, torch.autocast("cuda", enabled=False):
+        with CAPTURING, tuned, torch.autocast("cuda", enabled=False):
             for _ in range(_WARM_UP_RUNS):  # cuDNN picks algorithms; the kernels compile and check themselves
                 self._network(*inputs)
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):

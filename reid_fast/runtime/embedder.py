@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,15 +11,18 @@ from numpy.typing import ArrayLike, NDArray
 from reid_fast.data.dataset import MODALITIES, Modality
 from reid_fast.data.preprocess import Color, Pixels, Size, Source, as_pixels, preprocess_batch
 from reid_fast.errors import ReidError
+from reid_fast.runtime.frames import DeviceFrame, Frame, Rects, clip_boxes
 
 Vectors = NDArray[np.float32]
 Codes = NDArray[np.int32]
+Self = TypeVar("Self")
 
 
 class Embedder(ABC):
     """Turns person crops into unit vectors whose dot product is their similarity."""
 
     backend: str
+    trial = 1  # which of RegDB's splits it was trained on
 
     def __init__(self, size: Size, dimension: int, modalities: Sequence[Modality], max_batch: int) -> None:
         self.size = size
@@ -28,6 +32,15 @@ class Embedder(ABC):
 
     def __repr__(self) -> str:
         return f"<reid_fast model on {self.backend}: {self.size[0]}x{self.size[1]} to {self.dimension}>"
+
+    def close(self) -> None:  # noqa: B027
+        """Free the engine's memory now. It opens again if it is used again."""
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     @abstractmethod
     def _forward(self, pixels: Pixels, codes: Codes) -> Vectors:
@@ -44,8 +57,7 @@ class Embedder(ABC):
         `modality` is one name for all the images, or a name for each. It may be left out for a model
         trained on one modality, and for one-channel pictures, which are then taken as infrared.
         """
-        if color not in ("rgb", "bgr"):
-            raise ReidError(f"There is no channel order {color!r}. Choose rgb or bgr.")
+        _check_color(color)
         sources = _as_list(images)
         if modality is None or isinstance(modality, str):
             modalities = [self.modality_of(sources, modality)] * len(sources)
@@ -58,6 +70,9 @@ class Embedder(ABC):
             rows = slice(start, start + self.max_batch)
             pixels = preprocess_batch(sources[rows], self.size, modalities[rows], color)
             vectors[rows] = self._forward(pixels, modality_codes(modalities[rows]))
+        return self._finite(vectors)
+
+    def _finite(self, vectors: Vectors) -> Vectors:
         if not np.isfinite(vectors).all():
             raise ReidError(
                 f"The {self.backend} back end returned non-finite values. Build the bundle again without "
@@ -66,21 +81,29 @@ class Embedder(ABC):
         return vectors
 
     def embed_boxes(
-        self, frame: Source, boxes: ArrayLike, modality: Modality | None = None, color: Color = "rgb"
+        self, frame: Source | Any, boxes: ArrayLike, modality: Modality | None = None, color: Color = "rgb"
     ) -> Vectors:
-        """Embed (N, 4) boxes x1, y1, x2, y2 of one frame. A box with no pixel inside gives a row of zeros."""
-        pixels, color = as_pixels(frame, color)
-        corners = np.asarray(boxes, np.float64)
-        if corners.shape != (0,) and (corners.ndim != 2 or corners.shape[1] != 4):
-            raise ReidError(f"The boxes have shape {corners.shape}. Pass (N, 4) rows of x1, y1, x2, y2.")
-        height, width = pixels.shape[:2]
-        corners = np.clip(corners.reshape(-1, 4), 0, [width, height, width, height])
-        inside = (corners[:, 2:] > corners[:, :2]).all(axis=1)  # false for NaN too
-        outer = np.hstack([np.floor(corners[inside, :2]), np.ceil(corners[inside, 2:])]).astype(int)
-        vectors = np.zeros((len(corners), self.dimension), np.float32)
-        crops = [pixels[y1:y2, x1:x2] for x1, y1, x2, y2 in outer]
-        vectors[inside] = self.embed(crops, self.modality_of([pixels], modality), color)
+        """Embed (N, 4) boxes x1, y1, x2, y2 of one frame. A box with no pixel inside gives a row of zeros.
+
+        On a GPU back end the frame may be anything with `__cuda_array_interface__`, such as a CUDA tensor.
+        """
+        _check_color(color)
+        pixels: Frame
+        if hasattr(frame, "__cuda_array_interface__"):
+            pixels = DeviceFrame.of(frame)
+        else:
+            pixels, color = as_pixels(frame, color)
+        modality = self.modality_of([np.empty((1, 1, *pixels.shape[2:]), np.uint8)], modality)
+        rects, inside = clip_boxes(boxes, *pixels.shape[:2])
+        vectors = np.zeros((len(inside), self.dimension), np.float32)
+        if len(rects):
+            vectors[inside] = self._embed_rects(pixels, rects, modality, color)
         return vectors
+
+    def _embed_rects(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:
+        if isinstance(frame, DeviceFrame):
+            raise ReidError(f"The frame is on the GPU, where {self.backend} cannot crop. Copy it to a NumPy array.")
+        return self.embed([frame[y : y + height, x : x + width] for x, y, width, height in rects], modality, color)
 
     def embed_pixels(self, pixels: Pixels, codes: Codes) -> Vectors:
         """The network alone, on any number of preprocessed images. Its output is not checked."""
@@ -102,10 +125,15 @@ class Embedder(ABC):
             raise ReidError(f"There is no modality {modality!r}. Choose visible or infrared.")
         if modality not in self.modalities:
             raise ReidError(
-                f"This model was trained on {self.modalities[0]} images only. "
-                f"To embed {modality} images, train on a set that has them."
+                f"This model is for {self.modalities[0]} images only. "
+                f"To embed {modality} images, load or train one that has them."
             )
         return modality
+
+
+def _check_color(color: str) -> None:
+    if color not in ("rgb", "bgr"):
+        raise ReidError(f"There is no channel order {color!r}. Choose rgb or bgr.")
 
 
 def modality_codes(modalities: Iterable[Modality]) -> Codes:

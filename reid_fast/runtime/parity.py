@@ -4,23 +4,35 @@ Cosines alone are too kind: a network's embeddings can all lie close together, a
 hardly turns them. So the distances between images are compared as well, across both modalities.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from reid_fast.data.dataset import MODALITIES
+from reid_fast.data.dataset import MODALITIES, Modality
 from reid_fast.data.preprocess import Pixels
 from reid_fast.errors import ReidError
-from reid_fast.runtime.bundle import Precision
-from reid_fast.runtime.embedder import Codes, Embedder, Vectors
+from reid_fast.runtime.bundle import PROBES, Bundle, Precision
+from reid_fast.runtime.embedder import Codes, Embedder, Vectors, modality_codes
 
-MIN_COSINE = {"fp32": 0.9999, "fp16": 0.999}
-MAX_DISTANCE_ERROR = {"fp32": 0.001, "fp16": 0.02}
+
+class Tolerance(NamedTuple):
+    min_cosine: float
+    mean_cosine: float
+    distance_error: float
+
+
+TOLERANCES = {
+    "fp32": Tolerance(0.9999, 0.9999, 0.001),
+    "fp16": Tolerance(0.999, 0.999, 0.02),
+    "int8": Tolerance(0.97, 0.99, 0.15),
+}
+_REMEDIES = {"fp32": "Try another --backend", "fp16": "Build without --fp16", "int8": "Build with --fp16 instead"}
 
 
 @dataclass(frozen=True)
@@ -38,20 +50,34 @@ class Probes:
     def save(self, path: Path) -> None:
         save_file(vars(self), path)
 
+    def __getitem__(self, rows: slice | NDArray[Any]) -> "Probes":
+        return Probes(*(np.ascontiguousarray(array[rows]) for array in (self.images, self.modality, self.embeddings)))
+
+    def only(self, modalities: Sequence[Modality]) -> "Probes":
+        return self[np.isin(self.modality, modality_codes(modalities))]
+
+    def batches(self, size: int) -> Iterator["Probes"]:
+        return (self[start : start + size] for start in range(0, len(self.images), size))
+
+
+def stored_probes(bundle: Bundle, modalities: Sequence[Modality] | None = None) -> dict[str, Probes]:
+    return {"generated": Probes.load(bundle.file(PROBES)).only(modalities or bundle.modalities)}
+
 
 class Parity(msgspec.Struct, frozen=True):
     engine: str
     inputs: str
     images: int
     min_cosine: dict[str, float]  # by modality
+    mean_cosine: float  # of the worse modality
     distance_error: float  # the largest change in a distance, as a share of the median distance
     passed: bool
 
     def __str__(self) -> str:
-        cosines = ", ".join(f"{cosine:.7f} {modality}" for modality, cosine in self.min_cosine.items())
+        cosines = ", ".join(f"{cosine:.6f} {modality}" for modality, cosine in self.min_cosine.items())
         return (
             f"{self.engine} on {self.images} {self.inputs} images: lowest cosine {cosines}; "
-            f"distance error {self.distance_error:.4%}"
+            f"mean {self.mean_cosine:.6f}; distance error {self.distance_error:.3%}"
         )
 
 
@@ -61,9 +87,10 @@ def compare(vectors: Vectors, probes: Probes, precision: Precision, engine: str,
         cosines = (got * want).sum(axis=1) / np.linalg.norm(got, axis=1) / np.linalg.norm(want, axis=1)
         expected = _distances(want)
         error = float(np.abs(_distances(got) - expected).max() / np.median(expected))
-    lowest = {str(MODALITIES[code]): float(cosines[probes.modality == code].min()) for code in set(probes.modality)}
-    passed = bool(cosines.min() >= MIN_COSINE[precision] and error <= MAX_DISTANCE_ERROR[precision])
-    return Parity(engine, inputs, len(got), lowest, error, passed)
+    groups = {str(MODALITIES[code]): cosines[probes.modality == code] for code in np.unique(probes.modality)}
+    mean, limit = float(np.min([group.mean() for group in groups.values()])), TOLERANCES[precision]
+    passed = bool(cosines.min() >= limit.min_cosine and mean >= limit.mean_cosine and error <= limit.distance_error)
+    return Parity(engine, inputs, len(got), {name: float(c.min()) for name, c in groups.items()}, mean, error, passed)
 
 
 def _distances(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -72,19 +99,36 @@ def _distances(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.sqrt(np.maximum(squares[:, None] + squares - 2 * vectors @ vectors.T, 0)[pairs])
 
 
-def require_parity(model: Embedder, probe_sets: dict[str, Probes], precision: Precision) -> Sequence[Parity]:
+def _required(result: Parity, precision: Precision) -> Parity:
+    if not result.passed:
+        limit = TOLERANCES[precision]
+        raise ReidError(
+            f"Parity failed for {result}. {precision} needs a lowest cosine of {limit.min_cosine}, a mean of "
+            f"{limit.mean_cosine} and a distance error within {limit.distance_error:.1%}. {_REMEDIES[precision]}, "
+            "or train for longer: a barely trained model puts all images too close together to keep them apart."
+        )
+    return result
+
+
+def require_parity(model: Embedder, probe_sets: dict[str, Probes], precision: Precision) -> list[Parity]:
     """Compare on each named set of probes, and raise if any comparison fails."""
     results = []
     for inputs, probes in probe_sets.items():
         # One image goes alone, since an engine may take another path at batch 1.
-        parts = [model.embed_pixels(probes.images[rows], probes.modality[rows]) for rows in (np.s_[:1], np.s_[1:])]
-        result = compare(np.concatenate(parts), probes, precision, model.backend, inputs)
-        if not result.passed:
-            remedy = "Build without --fp16" if precision == "fp16" else "Try another --backend"
-            raise ReidError(
-                f"Parity failed for {result}. {precision} needs a cosine of at least {MIN_COSINE[precision]} "
-                f"and a distance error of at most {MAX_DISTANCE_ERROR[precision]:.1%}. {remedy}, or train "
-                "for longer: a barely trained model puts all images too close together to keep them apart."
-            )
-        results.append(result)
+        vectors = np.concatenate([model.embed_pixels(p.images, p.modality) for p in (probes[:1], probes[1:])])
+        results.append(_required(compare(vectors, probes, precision, model.backend, inputs), precision))
+    return results
+
+
+def require_crop_parity(model: Embedder, probe_sets: dict[str, Probes], precision: Precision) -> list[Parity]:
+    """The same through `embed_boxes`: the probes, doubled in size and in BGR order, side by side in one frame."""
+    results = []
+    for inputs, probes in probe_sets.items():
+        vectors, (height, width) = np.empty_like(probes.embeddings), model.size
+        for code in np.unique(probes.modality):
+            rows = probes.modality == code
+            frame = np.hstack(list(probes.images[rows])).repeat(2, axis=0).repeat(2, axis=1)[..., ::-1]
+            boxes = [(2 * width * k, 0, 2 * width * (k + 1), 2 * height) for k in range(rows.sum())]
+            vectors[rows] = model.embed_boxes(frame, boxes, MODALITIES[code], "bgr")
+        results.append(_required(compare(vectors, probes, precision, f"{model.backend} crops", inputs), precision))
     return results

@@ -27,8 +27,8 @@ class PairSampler:
         self.labels = np.array([label_of[sample.identity] for sample in samples])
         self.codes = modality_codes(sample.modality for sample in samples)
         self.classes = len(label_of)
-        self._identities, self._pairs, self._seed = min(batch.identities, self.classes), batch.pairs, seed
-        self.batch_size = 2 * self._identities * self._pairs
+        self._identities, self.pairs, self._seed = min(batch.identities, self.classes), batch.pairs, seed
+        self.batch_size = 2 * self._identities * self.pairs
         self._rows: dict[tuple[int, int], list[int]] = defaultdict(list)
         for row, key in enumerate(zip(self.labels.tolist(), self.codes.tolist(), strict=True)):
             self._rows[key].append(row)
@@ -42,9 +42,9 @@ class PairSampler:
         for label in order[turn * self._identities :][: self._identities]:
             infrared, visible = self._rows[label, INFRARED], self._rows[label, VISIBLE]
             if infrared and visible:
-                halves.append([np.resize(rng.permutation(rows), self._pairs) for rows in (infrared, visible)])
+                halves.append([np.resize(rng.permutation(rows), self.pairs) for rows in (infrared, visible)])
             else:
-                drawn = np.resize(rng.permutation(infrared or visible), 2 * self._pairs)
+                drawn = np.resize(rng.permutation(infrared or visible), 2 * self.pairs)
                 halves.append([drawn[0::2], drawn[1::2]])
         return np.array(halves).swapaxes(0, 1).ravel()
 

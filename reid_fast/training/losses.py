@@ -1,12 +1,19 @@
-"""HFF's objective (section 3.4): cross-entropy, batch-hard triplet loss and PCL."""
+"""Each network's objective, with the classifiers that only training needs.
+
+An objective takes this process's features and the whole batch's labels, outside autocast. It gives each term
+before its weight, and the weighted sum as `loss`.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reid_fast.kernels.pcl import pcl, pcl_reference
-from reid_fast.models.hff import Features
-from reid_fast.training.recipe import Loss
+from reid_fast.models.config import TFCNetConfig
+from reid_fast.models.network import Features
+from reid_fast.training import ranks
+from reid_fast.training.batches import PairSampler
+from reid_fast.training.recipe import Loss, Recipe
 
 
 def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tensor:
@@ -19,27 +26,77 @@ def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tenso
     return F.relu(farthest - nearest + margin).mean()
 
 
-class Objective(nn.Module):
-    """The losses, with the classifier that only training needs. Call it outside autocast."""
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    return (a - b).square().sum(dim=-1).clamp(min=1e-12).sqrt()
+
+
+def hetero_centre(centres: Tensor) -> Tensor:
+    """TFCNet's equation 11, summed over stripes. Centres are (modality, identity, stripe, width)."""
+    return _distance(centres[0], centres[1]).sum()
+
+
+def hetero_centre_triplet(centres: Tensor, margin: float) -> Tensor:
+    """Equation 14: the positive is the other modality's centre, the negative the nearest of the same modality."""
+    between = _distance(centres[:, :, None], centres[:, None])  # (modality, identity, identity, stripe)
+    itself = torch.eye(centres.shape[1], dtype=torch.bool, device=centres.device)[..., None]
+    nearest = between.masked_fill(itself, torch.inf).amin(dim=2)
+    return F.relu(margin + _distance(centres[0], centres[1]) - nearest).sum()
+
+
+def _classifier(width: int, classes: int) -> nn.Linear:
+    classifier = nn.Linear(width, classes, bias=False)
+    nn.init.normal_(classifier.weight, std=0.001)
+    return classifier
+
+
+def _weighted(terms: dict[str, Tensor], settings: Loss) -> dict[str, Tensor]:
+    return {"loss": torch.stack([getattr(settings, name) * term for name, term in terms.items()]).sum(), **terms}
+
+
+class HFFObjective(nn.Module):
+    """Section 3.4: cross-entropy, batch-hard triplet loss and PCL."""
 
     def __init__(self, settings: Loss, dimension: int, classes: int, fused: bool) -> None:
         super().__init__()
-        self.settings = settings
-        self.classifier = nn.Linear(dimension, classes, bias=False)
-        nn.init.normal_(self.classifier.weight, std=0.001)
+        self.settings, self.classifier = settings, _classifier(dimension, classes)
         self.pcl = pcl if fused else lambda q, p, eps: pcl_reference(q.float(), p.float(), eps)
 
     def forward(self, features: Features, labels: Tensor) -> dict[str, Tensor]:
-        """Each term before its weight, and the weighted sum as `loss`."""
-        settings = self.settings
-        descriptor = features.descriptor.float()
-        logits = self.classifier(descriptor)
+        settings, descriptor = self.settings, ranks.whole_batch(features.descriptor.float())
         terms = {
-            "identity": F.cross_entropy(logits, labels, label_smoothing=settings.smoothing),
+            "identity": F.cross_entropy(self.classifier(descriptor), labels, label_smoothing=settings.smoothing),
             "triplet": batch_hard_triplet(F.normalize(descriptor), labels, settings.margin),
         }
         if settings.pcl:
-            infrared, visible = features.pixels.chunk(2)
+            infrared, visible = features.local.chunk(2)
             terms["pcl"] = self.pcl(infrared, visible, settings.eps)
-        weighted = [getattr(settings, name) * term for name, term in terms.items()]
-        return {"loss": torch.stack(weighted).sum(), **terms}
+        return _weighted(terms, settings)
+
+
+class TFCNetObjective(nn.Module):
+    """Equation 15, on each stripe. With one modality there are no hetero-centres, and the triplets are of images."""
+
+    def __init__(self, settings: Loss, config: TFCNetConfig, classes: int, pairs: int, both_modalities: bool) -> None:
+        super().__init__()
+        self.settings, self.pairs, self.both_modalities = settings, pairs, both_modalities
+        self.classifiers = nn.ModuleList(_classifier(config.stripe_width, classes) for _ in range(config.stripes))
+
+    def forward(self, features: Features, labels: Tensor) -> dict[str, Tensor]:
+        settings, stripes = self.settings, ranks.whole_batch(features.local.float())
+        logits = [classify(F.leaky_relu(stripes[:, k], 0.1)) for k, classify in enumerate(self.classifiers)]
+        each = [F.cross_entropy(x, labels, label_smoothing=settings.smoothing) for x in logits]
+        terms, units = {"identity": torch.stack(each).sum()}, F.normalize(stripes, dim=2)
+        if self.both_modalities:
+            centres = units.unflatten(0, (2, -1, self.pairs)).mean(dim=2)
+            terms |= {"centre": hetero_centre(centres), "triplet": hetero_centre_triplet(centres, settings.margin)}
+        else:
+            terms["triplet"] = torch.stack(
+                [batch_hard_triplet(x, labels, settings.margin) for x in units.unbind(1)]
+            ).sum()
+        return _weighted(terms, settings)
+
+
+def create_objective(recipe: Recipe, dimension: int, sampler: PairSampler, both_modalities: bool) -> nn.Module:
+    if isinstance(recipe.model, TFCNetConfig):
+        return TFCNetObjective(recipe.loss, recipe.model, sampler.classes, sampler.pairs, both_modalities)
+    return HFFObjective(recipe.loss, dimension, sampler.classes, recipe.kernels)

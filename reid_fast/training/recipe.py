@@ -9,9 +9,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from reid_fast.errors import ReidError
-from reid_fast.models.config import HFFConfig
+from reid_fast.models.config import HFFConfig, ModelConfig, TFCNetConfig
 
 BUILT_IN = Path(__file__).parent / "recipes"
+EXPERIMENTS = Path(__file__).parent / "experiments"
 
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -26,7 +27,6 @@ class Batch(Struct, frozen=True, forbid_unknown_fields=True):
 class Augment(Struct, frozen=True, forbid_unknown_fields=True):
     flip: Share = 0.5
     shift: Share = 0.08
-    zoom: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
     light: Share = 0.0
     tint: Share = 0.0
     grey: Share = 0.0
@@ -37,17 +37,19 @@ class Loss(Struct, frozen=True, forbid_unknown_fields=True):
     identity: Amount = 0.5
     triplet: Amount = 0.5
     pcl: Amount = 1.0
+    centre: Amount = 0.0
     smoothing: Share = 0.0
     margin: Amount = 0.3
     eps: Annotated[float, Meta(ge=1e-3, le=1e3)] = 0.75
 
 
 class Optimizer(Struct, frozen=True, forbid_unknown_fields=True):
-    name: Literal["sgd", "adamw"] = "sgd"
+    name: Literal["sgd", "nesterov", "adamw"] = "sgd"
     lr: Annotated[float, Meta(gt=0, le=1e30)] = 0.01
     backbone_scale: Amount = 1.0
     transformer_scale: Amount = 1.0
-    fusion_scale: Amount = 1.0
+    rest_scale: Amount = 1.0
+    one_modality_scale: Annotated[float, Meta(gt=0, le=1e3)] = 1.0
     weight_decay: Amount = 5e-4
 
 
@@ -61,26 +63,47 @@ class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
+    trial: Annotated[int, Meta(ge=1, le=10)] = 1
     precision: Literal["mixed", "fp32"] = "mixed"
     kernels: bool = True
     validation: Annotated[float, Meta(ge=0, le=0.5)] = 0.1
     validations: Count = 10
-    model: HFFConfig = HFFConfig()
+    model: ModelConfig = HFFConfig()
     batch: Batch = Batch()
     augment: Augment = Augment()
     loss: Loss = Loss()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
 
+    def __post_init__(self) -> None:
+        foreign = "centre" if isinstance(self.model, HFFConfig) else "pcl"
+        if getattr(self.loss, foreign):
+            raise ValueError(f"loss.{foreign} belongs to the other network, so set it to 0")
 
-def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """A built-in recipe or a TOML file, then `KEY=VALUE` overrides such as `optimizer.lr=3e-4`."""
-    settings = _read(_locate(str(source), Path()), ()) | dict(map(_parse_override, overrides))
-    known = dict(flatten(msgspec.to_builtins(Recipe())))
+
+class Experiment(Struct, frozen=True, forbid_unknown_fields=True):
+    """A family of recipes: each variant's settings go on top of `base`."""
+
+    title: str
+    base: str
+    variants: dict[str, dict[str, Any]]
+
+    @property
+    def varied_keys(self) -> set[str]:
+        return {"seed", "trial", *(key for variant in self.variants.values() for key, _ in flatten(variant))}
+
+
+def load_recipe(source: str | Path, overrides: Sequence[str] = (), variant: dict[str, Any] | None = None) -> Recipe:
+    """A built-in recipe, "experiment/variant" or a TOML file, then overrides such as `optimizer.lr=3e-4`."""
+    settings = _settings(str(source), Path(), ()) | dict(flatten(variant or {})) | dict(map(_parse_override, overrides))
+    name = settings["model.name"] = str(settings.get("model.name", "hff")).lower()
+    known = default_settings(TFCNetConfig() if name == "tfcnet" else HFFConfig())
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         if key not in known:
             raise ReidError(f"There is no recipe key {key!r}. {_suggest(key, list(known))}")
+        if isinstance(value, str) and isinstance(known[key], tuple):
+            value = [item.strip() for item in value.strip("[]{}()").split(",")]
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
     try:
@@ -98,25 +121,54 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield prefix + key.lower(), value
 
 
-def _locate(source: str, folder: Path) -> Path:
-    names = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
-    if source.lower() in names:
-        return BUILT_IN / f"{source.lower()}.toml"
+def default_settings(model: ModelConfig) -> dict[str, Any]:
+    return dict(flatten(msgspec.to_builtins(Recipe()) | {"model": msgspec.to_builtins(model)}))
+
+
+def load_experiment(source: str) -> Experiment:
+    """A built-in experiment, or a TOML file of the same form."""
+    path = _locate(source, Path(), EXPERIMENTS, "experiment")
+    try:
+        experiment = msgspec.convert(_read_toml(path), Experiment)
+    except msgspec.ValidationError as error:
+        raise ReidError(f"{path} is not an experiment ({error}). Give it a title, a base and variants.") from error
+    beside = path.parent / experiment.base
+    return msgspec.structs.replace(experiment, base=str(beside)) if beside.is_file() else experiment
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.toml"))
+
+
+def _locate(source: str, folder: Path, built_in: Path, kind: str) -> Path:
+    if source.lower() in _names(built_in):
+        return built_in / f"{source.lower()}.toml"
     if (folder / source).is_file():
         return (folder / source).resolve()
-    raise ReidError(f"There is no recipe {source!r}. Give a TOML file, or one of: {', '.join(names)}.")
+    raise ReidError(f"There is no {kind} {source!r}. Give a TOML file, or one of: {', '.join(_names(built_in))}.")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    """The file's settings as dotted keys, on top of those of the recipe that its `base` names."""
-    if path in children:
-        raise ReidError(f"{path} inherits from itself. Change its `base`.")
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        settings = dict(flatten(msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))))
+        return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ReidError(f"{path} is not valid TOML ({error}). Correct it, and save it as UTF-8.") from error
+
+
+def _settings(source: str, folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """A recipe's settings as dotted keys, on top of those of the recipe that its `base` names."""
+    family, _, variant = source.partition("/")
+    if variant and family in _names(EXPERIMENTS) and not (folder / source).is_file():
+        experiment = load_experiment(family)
+        if variant not in experiment.variants:
+            raise ReidError(f"{family} has no variant {variant!r}. Choose from: {', '.join(experiment.variants)}.")
+        return _settings(experiment.base, folder, children) | dict(flatten(experiment.variants[variant]))
+    path = _locate(source, folder, BUILT_IN, "recipe")
+    if path in children:
+        raise ReidError(f"{path} inherits from itself. Change its `base`.")
+    settings = dict(flatten(_read_toml(path)))
     base = settings.pop("base", None)
-    return settings if base is None else _read(_locate(str(base), path.parent), (*children, path)) | settings
+    return settings if base is None else _settings(str(base), path.parent, (*children, path)) | settings
 
 
 def _parse_override(text: str) -> tuple[str, str]:

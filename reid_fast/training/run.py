@@ -1,8 +1,7 @@
 """A run's folder: what it holds, and how it is created and found."""
 
-import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,13 +10,14 @@ import msgspec
 
 from reid_fast.data.dataset import Modality
 from reid_fast.errors import ReidError
-from reid_fast.storage import read_record, staged, write_record
+from reid_fast.storage import locked, read_record, staged, write_record
 from reid_fast.training.recipe import Recipe, load_recipe
 
 FORMAT = 1
 RUNS = Path("runs")
 RECORD, RECIPE, METRICS = "run.json", "recipe.toml", "metrics.jsonl"
-WEIGHTS, STATE = "weights.safetensors", "state.safetensors"
+WEIGHTS, STATE, EVENTS = "weights.safetensors", "state.safetensors", "events.out.tfevents.0"
+FILES = (RECORD, RECIPE, METRICS, EVENTS, WEIGHTS, STATE)
 
 
 class RunRecord(msgspec.Struct, frozen=True):
@@ -36,6 +36,8 @@ class Run:
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
+        if not folder.is_dir():
+            raise ReidError(f"There is no folder {folder}. Give the folder of a run.")
         for name in (RECORD, RECIPE):
             if not (folder / name).is_file():
                 raise ReidError(f"{folder} is not a whole run: it has no {name}. Give a folder that train wrote.")
@@ -43,9 +45,17 @@ class Run:
         return cls(folder, record, load_recipe(folder / RECIPE))
 
     def save(self) -> None:
+        """The recipe comes last, so that a folder which has it has the rest."""
+        (self.folder / RECIPE).unlink(missing_ok=True)
+        write_record(self.folder / RECORD, self.record)
         with staged(self.folder / RECIPE) as draft:
             draft.write_bytes(msgspec.toml.encode(self.recipe))
-        write_record(self.folder / RECORD, self.record)
+
+    @property
+    def data(self) -> Path:
+        from reid_fast.data.generated import generated_set
+
+        return Path(self.record.data) if self.record.data else generated_set()
 
     @property
     def weights(self) -> Path:
@@ -57,8 +67,12 @@ class Run:
         return self.folder / WEIGHTS
 
 
+def has_started(folder: Path) -> bool:
+    return (folder / RECORD).is_file() and (folder / RECIPE).is_file()
+
+
 def new_folder(recipe_name: str) -> Path:
-    return RUNS / f"{Path(recipe_name).stem}-{datetime.now():%Y%m%d-%H%M%S}"
+    return RUNS / f"{Path(recipe_name).name.removesuffix('.toml')}-{datetime.now():%Y%m%d-%H%M%S}"
 
 
 def newest_run(finished: bool) -> Path:
@@ -75,17 +89,16 @@ def refuse_to_overwrite(folder: Path) -> None:
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} if folder.exists() else set()
     if names & {WEIGHTS, STATE}:
         raise ReidError(f"{folder} already holds a run. Choose another --out, or continue it with --resume.")
-    if names and (RECORD not in names or names - {RECORD, RECIPE, METRICS}):
+    if names and (RECORD not in names or names - set(FILES)):
         raise ReidError(f"{folder} holds other files. Choose a new or empty folder for --out.")
 
 
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Keep a second process from training into the same folder. The lock ends with the process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(locked(folder / ".lock", wait=False))
         except BlockingIOError as error:
             raise ReidError(f"Another process is training into {folder}. Choose another --out.") from error
         yield

@@ -11,13 +11,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from reid_fast.data.dataset import INFRARED, Sample
+from reid_fast.data.dataset import Sample, modalities_of
 from reid_fast.errors import ReidError
 from reid_fast.models.devices import fast_dtype, mixed_precision
+from reid_fast.models.factory import create_network
 from reid_fast.models.hff import HFF
+from reid_fast.models.network import Network
+from reid_fast.training import ranks
 from reid_fast.training.augment import augment
 from reid_fast.training.batches import PairSampler, decode_once
-from reid_fast.training.losses import Objective
+from reid_fast.training.losses import create_objective
 from reid_fast.training.recipe import Recipe, Schedule
 
 
@@ -29,64 +32,91 @@ def rate_factor(schedule: Schedule, step: int, steps: int, steps_per_epoch: int)
     return warmup * 0.1 ** (step // (schedule.decay_epochs * steps_per_epoch))
 
 
+class _Model(nn.Module):
+    """Network and objective as one module, which is what DistributedDataParallel needs."""
+
+    def __init__(self, network: Network, objective: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network, self.objective, self.dtype = network, objective, dtype
+
+    def forward(self, images: Tensor, codes: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        with mixed_precision(images.device, self.dtype, few_tokens=isinstance(self.network, HFF)):
+            features = self.network(images, codes)
+        return self.objective(features, labels)
+
+
 class Trainer:
+    """Under torchrun, the processes share each batch's pairs between them."""
+
     def __init__(self, recipe: Recipe, samples: Sequence[Sample], device: torch.device, pretrained: bool) -> None:
         self.recipe, self.device = recipe, device
-        self.pixels = decode_once(samples, recipe.model.size)
         self.sampler = PairSampler(samples, recipe.batch, recipe.seed)
+        if (pairs := self.sampler.batch_size // 2) % ranks.count():
+            raise ReidError(f"{ranks.count()} processes cannot share {pairs} pairs evenly. Change batch.pairs.")
+        self.pixels = decode_once(samples, recipe.model.size)
         self.steps_per_epoch = math.ceil(len(samples) / self.sampler.batch_size)
         self.steps = recipe.schedule.steps or recipe.schedule.epochs * self.steps_per_epoch
         self.done = 0
         # Dropping colour prepares a network for infrared. With visible images alone it only loses a cue.
-        self.augment = recipe.augment if INFRARED in self.sampler.codes else replace(recipe.augment, grey=0.0)
+        modalities = modalities_of(samples)
+        self.augment = recipe.augment if "infrared" in modalities else replace(recipe.augment, grey=0.0)
+        self._full_rate = recipe.optimizer.lr * (recipe.optimizer.one_modality_scale if len(modalities) == 1 else 1)
 
         torch.manual_seed(recipe.seed)
-        self.network = HFF(recipe.model, pretrained, fused=recipe.kernels)
-        self.objective = Objective(recipe.loss, self.network.dimension, self.sampler.classes, recipe.kernels)
-        self.modules = nn.ModuleDict({"network": self.network, "objective": self.objective})
-        self.modules.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = create_network(recipe.model, modalities, pretrained, fused=recipe.kernels)
+        objective = create_objective(recipe, self.network.dimension, self.sampler, both_modalities=len(modalities) == 2)
         self.dtype = fast_dtype(device) if recipe.precision == "mixed" else torch.float32
+        self.modules = _Model(self.network, objective, self.dtype)
+        self.modules.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.optimizer = self._optimizer()
+        self._forward = ranks.synchronised(self.modules)
 
     def _optimizer(self) -> torch.optim.Optimizer:
         """A part whose rate is scaled to zero is frozen, which also saves its weight gradients."""
         settings = self.recipe.optimizer
         scales = {
-            "network.backbone.": settings.backbone_scale,
-            "network.layers.": settings.transformer_scale,
-            "network.": settings.fusion_scale,
-            "objective.": 1.0,
+            "objective": 1.0,
+            "backbone": settings.backbone_scale,
+            "layers": settings.transformer_scale,  # HFF's ViT
+            "transformers": settings.transformer_scale,
+            "network": settings.rest_scale,
         }
         groups: dict[float, list[Tensor]] = {}
         for name, parameter in self.modules.named_parameters():
-            scale = next(scale for prefix, scale in scales.items() if name.startswith(prefix))
+            scale = next(scale for part, scale in scales.items() if part in name.split("."))
             parameter.requires_grad_(scale > 0)
             if scale > 0:
                 groups.setdefault(scale, []).append(parameter)
         parameters = [{"params": group, "scale": scale} for scale, group in groups.items()]
-        if settings.name == "sgd":
-            return torch.optim.SGD(parameters, momentum=0.9, weight_decay=settings.weight_decay, fused=True)
-        return torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+        if settings.name == "adamw":
+            return torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+        nesterov = settings.name == "nesterov"
+        optimizer = torch.optim.SGD(
+            parameters, momentum=0.9, nesterov=nesterov, weight_decay=settings.weight_decay, fused=True
+        )
+        for group in groups.values():  # the fused step needs all of them or none, and a stream may sit a step out
+            for tensor in group:
+                optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
+        return optimizer
 
     def rate(self, step: int) -> float:
         factor = rate_factor(self.recipe.schedule, step, self.steps, self.steps_per_epoch)
-        return self.recipe.optimizer.lr * factor
+        return self._full_rate * factor
 
     def step(self) -> dict[str, Tensor]:
         """Train on the next batch. The losses stay on the device, so nothing here waits for it."""
         rows = self.sampler.rows(self.done)
+        mine = ranks.own_pairs(rows)
         pixels, codes, labels = (
-            torch.from_numpy(array[rows]).to(self.device, non_blocking=True)
-            for array in (self.pixels, self.sampler.codes, self.sampler.labels)
+            torch.from_numpy(array).to(self.device, non_blocking=True)
+            for array in (self.pixels[mine], self.sampler.codes[mine], self.sampler.labels[rows])
         )
-        images = augment(pixels, self.augment, np.random.default_rng([self.recipe.seed, 2, self.done]))
+        images = augment(pixels, self.augment, np.random.default_rng([self.recipe.seed, 2, self.done, ranks.rank()]))
         for group in self.optimizer.param_groups:
             group["lr"] = group["scale"] * self.rate(self.done)
 
-        with mixed_precision(self.device, self.dtype):
-            features = self.network(images, codes)
-        losses = self.objective(features, labels)
+        losses = self._forward(images, codes, labels)
         self.scaler.scale(losses["loss"]).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()

@@ -4,26 +4,35 @@ from pathlib import Path
 
 from reid_fast.data.dataset import Dataset
 from reid_fast.data.folders import subfolders
-from reid_fast.data.layouts import market, own
+from reid_fast.data.layouts import envi, llcm, market, own, prai, regdb, sysu, table
 from reid_fast.errors import ReidError
 
-_READERS = (market.read, own.read)
+_READERS = (sysu.read, regdb.read, llcm.read, market.read, prai.read, envi.read, own.read, table.read)
 _MAX_WRAPPING_FOLDERS = 3
 _EXPECTED = (
-    "Arrange the crops as [train|test]/{visible,infrared}/<identity>/*.jpg, "
-    "or as Market-1501 does (bounding_box_train/, query/, bounding_box_test/)."
+    "Arrange the crops as [train|test]/{visible,infrared}/<identity>/*.jpg, list them in a CSV file, or unpack "
+    "SYSU-MM01, RegDB, LLCM, Market-1501, PRAI-1581 or Matiwan Village there."
 )
 
 
-def read_dataset(root: Path) -> Dataset:
-    if not root.is_dir():
-        raise ReidError(f"There is no folder {root}. Give the folder that holds the data set.")
+def read_dataset(root: Path, trial: int = 1) -> Dataset:
+    """Read a folder or a CSV list. `trial` picks one of RegDB's splits; other sets have only one."""
+    if root.suffix.lower() in table.SUFFIXES and root.is_file():
+        dataset = table.read_list(root)
+    elif root.is_dir():
+        dataset = _recognise(root, trial)
+    else:
+        raise ReidError(f"There is no folder {root}. Give the folder that holds the data set, or a CSV list.")
+    if not dataset.train and not dataset.protocols:
+        raise ReidError(f"{root} holds no images. {_EXPECTED}")
+    return dataset
+
+
+def _recognise(root: Path, trial: int) -> Dataset:
     folder = root
     for _ in range(_MAX_WRAPPING_FOLDERS + 1):
         for read in _READERS:
-            if dataset := read(folder):
-                if not dataset.train and not dataset.protocols:
-                    raise ReidError(f"{folder} holds no images. {_EXPECTED}")
+            if dataset := read(folder, trial):
                 return dataset
         inner = subfolders(folder)
         if len(inner) != 1:

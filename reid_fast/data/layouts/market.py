@@ -7,22 +7,22 @@ from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial
 from reid_fast.data.folders import images_in, subfolder
 from reid_fast.errors import ReidError
 
-_NAME = re.compile(r"(-1|\d+)_c(\d+)", re.IGNORECASE)
+_NAME = re.compile(r"(-1|\d+)_c?(\d+)", re.IGNORECASE)
 _JUNK = -1
 
 
-def read(root: Path) -> Dataset | None:
+def read(root: Path, trial: int) -> Dataset | None:
     folders = [subfolder(root, name) for name in ("bounding_box_train", "query", "bounding_box_test")]
     if not (folders[0] or folders[2]):
         return None
-    train, query, gallery = (_samples(folder) if folder else [] for folder in folders)
+    train, query, gallery = (named_samples(images_in(folder)) if folder else [] for folder in folders)
     protocols = [Protocol("Market-1501, single query", "market", [Trial(query, gallery)])]
     return Dataset(root, "market1501", train, protocols if query or gallery else [])
 
 
-def _samples(folder: Path) -> list[Sample]:
+def named_samples(paths: list[Path]) -> list[Sample]:
     samples = []
-    for path in images_in(folder):
+    for path in paths:
         name = _NAME.match(path.name)
         if not name:
             raise ReidError(

@@ -1,21 +1,19 @@
 """Users' own crops: [train|test]/{visible,infrared}/<identity>/*."""
 
-import unicodedata
 from pathlib import Path
 
-from reid_fast.data.dataset import Dataset, Sample, hold_out, protocols_among
+from reid_fast.data.dataset import TEST_SHARE, Dataset, Sample, hold_out, protocols_among
 from reid_fast.data.folders import MODALITY_FOLDERS, images_in, images_under, subfolder, subfolders
+from reid_fast.data.layouts.index import fold_name
 from reid_fast.errors import ReidError
 
-_TEST_SHARE = 0.25
 
-
-def read(root: Path) -> Dataset | None:
+def read(root: Path, trial: int) -> Dataset | None:
     splits = [subfolder(root, name) for name in ("train", "test")]
     if any(split and _has_modality_folder(split) for split in splits):
         train, test = (_samples(split) if split else [] for split in splits)
     elif _has_modality_folder(root):
-        train, test = hold_out(_samples(root), _TEST_SHARE, salt="test")
+        train, test = hold_out(_samples(root), TEST_SHARE, salt="test")
     else:
         return None
     return Dataset(root, "own", train, protocols_among(test))
@@ -40,7 +38,7 @@ def _samples(split: Path) -> list[Sample]:
         if loose := images_in(folder):
             raise ReidError(f"{loose[0]} has no identity. Move it to {folder / '<identity>'}.")
         for person in subfolders(folder):
-            identity = unicodedata.normalize("NFC", person.name).strip().casefold()
+            identity = fold_name(person.name)
             for path in images_under(person):
                 samples.append(Sample(path, identity, modality, camera=len(samples)))
     return samples

@@ -11,12 +11,16 @@ import onnx_graphsurgeon as gs
 import torch
 from torch import Tensor, nn
 
-from reid_fast.data.preprocess import Size
-from reid_fast.models.folded import FoldedHFF
+from reid_fast.data.dataset import Modality
+from reid_fast.errors import ReidError
+from reid_fast.export.portable import MARK, portable_operations
+from reid_fast.models.folded import fold
+from reid_fast.models.network import Network
 from reid_fast.runtime.bundle import EMBEDDINGS, IMAGES, MODALITY
 
-# The newest that TensorRT 10.3 and ONNX Runtime 1.20 both read.
-OPSET, IR_VERSION = 18, 10
+# TensorRT 10.3 and ONNX Runtime 1.20 read these, and opset 19 is the first with fp16 scales for int8.
+OPSET, IR_VERSION = 19, 10
+_MAX_WEIGHTS = 500_000_000  # in fp32 they have to fit into protobuf's 2 GB
 
 
 @contextmanager
@@ -50,17 +54,31 @@ def trace(module: nn.Module, images: Tensor) -> onnx.ModelProto:
     return program.model_proto
 
 
-def export_graph(network: FoldedHFF, size: Size) -> gs.Graph:
+def export_graph(network: Network, modality: Modality) -> gs.Graph:
     """Nodes are named "<stage>/<operation>". The exporter's notes, with their local paths, are left behind."""
-    model = trace(network, torch.zeros((3, *size, 3), dtype=torch.uint8))
-    stage = next(iter(network.stages))
+    folded = fold(network, modality, portable_operations())
+    if (count := sum(weight.numel() for weight in folded.parameters())) > _MAX_WEIGHTS:
+        raise ReidError(
+            f"The network has {count:,} weights, and an ONNX file holds {_MAX_WEIGHTS:,}. Train a smaller one."
+        )
+    model = trace(folded, torch.zeros((3, *network.config.size, 3), dtype=torch.uint8))
+    stage = next(iter(folded.stages))
     for index, node in enumerate(model.graph.node):
         notes = {note.key: note.value for note in node.metadata_props}
         for scope in ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]")):
             if scope.startswith("stages."):
                 stage = scope.split(".")[1]
         node.name = f"{stage}/{node.op_type}_{index}"
-    return gs.import_onnx(model).cleanup().toposort()
+    graph = gs.import_onnx(model)
+    graph.import_domains = [onnx.helper.make_opsetid("", OPSET)]
+    for node in graph.nodes:
+        if node.op == MARK:
+            node.op, node.domain, node.name = (
+                "Identity",
+                None,
+                f"{node.name.partition('/')[0]}/{node.attrs.pop('name')}",
+            )
+    return graph.cleanup(remove_unused_graph_inputs=True)
 
 
 def to_model(graph: gs.Graph) -> onnx.ModelProto:

@@ -1,0 +1,49 @@
+"""Choosing the test images to draw, and writing the pictures."""
+
+from pathlib import Path
+
+from matplotlib import rc_context
+
+from reid_fast.data.dataset import Dataset, Sample
+from reid_fast.evaluation.protocols import embed_samples, require_matchable, samples_of, score
+from reid_fast.explain import figures
+from reid_fast.explain.maps import grad_cam, pixel_cosines
+from reid_fast.models.reference import Reference
+from reid_fast.storage import staged
+
+_PEOPLE_IN_HEAT_MAPS, _PEOPLE_PLOTTED, _IMAGES_PER_PERSON = 4, 10, 40
+
+
+def write_pictures(model: Reference, dataset: Dataset, folder: Path) -> list[Path]:
+    """The people drawn are the first by name, not the best matched."""
+    require_matchable(dataset.protocols)
+    samples = samples_of(dataset.protocols)
+    vectors = embed_samples(model, samples)
+    row_of = {sample: row for row, sample in enumerate(samples)}
+
+    trial = dataset.protocols[0].trials[0]
+    pairs: list[tuple[Sample, Sample]] = []
+    for identity, query in sorted({sample.identity: sample for sample in trial.query}.items()):
+        match = next((s for s in trial.gallery if s.identity == identity and s != query), None)
+        if match:
+            pairs.append((query, match))
+        if len(pairs) == _PEOPLE_PLOTTED:
+            break
+    directed = [step for a, b in pairs[:_PEOPLE_IN_HEAT_MAPS] for step in ((a, b), (b, a))]
+    heat = [grad_cam(model, sample, vectors[row_of[other]]) for sample, other in directed]
+    plotted = []
+    for query, _ in pairs:
+        own = [sample for sample in samples if sample.identity == query.identity]
+        plotted += own[:: -(-len(own) // _IMAGES_PER_PERSON)]
+
+    with rc_context({"text.parse_math": False}):  # identities are users' text
+        pictures = {
+            "heatmaps.png": figures.heat_maps([sample for sample, _ in directed], heat, model.size),
+            "embeddings.png": figures.embedding_plot(plotted, vectors[[row_of[sample] for sample in plotted]]),
+            "alignment.png": figures.pixel_alignment(pairs[0], [pixel_cosines(model, p) for p in pairs], model.size),
+            "cmc.png": figures.cmc_curves(score(dataset.protocols, vectors)),
+        }
+        for name, figure in pictures.items():
+            with staged(folder / name) as draft:
+                figure.savefig(draft, dpi=110)
+    return [folder / name for name in pictures]

@@ -1,0 +1,171 @@
+"""Quantising a graph to int8, once for TensorRT and once for the CPU, from the same calibration.
+
+A layer here is an activation together with the convolutions or matrix products that read it.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from numpy.typing import NDArray
+
+from reid_fast.export.ranges import Ranges
+from reid_fast.export.trace import to_model
+from reid_fast.models.folded.base import HEAD
+from reid_fast.progress import progress
+from reid_fast.runtime.cpu import CpuRunner
+from reid_fast.runtime.parity import Probes
+
+# What the quantised activations may take off the mean cosine: a fifth of what parity allows.
+BUDGET = 0.002
+_SWITCHES = "switches"
+
+
+class _Rewriter:
+    def __init__(self, graph: gs.Graph) -> None:
+        self.graph = graph
+
+    def add(self, op: str, name: str, inputs: list[Any], dtype: Any = np.float32, **attributes: Any) -> gs.Tensor:
+        tensors = [
+            x if isinstance(x, gs.Tensor) else gs.Constant(f"{name}/{k}", np.asarray(x)) for k, x in enumerate(inputs)
+        ]
+        output = gs.Variable(name, np.dtype(dtype))
+        self.graph.nodes.append(gs.Node(op, name, attributes, tensors, [output]))
+        return output
+
+    def round_trip(self, node: gs.Node, x: gs.Tensor, scale: float, zero: np.integer[Any]) -> gs.Tensor:
+        """Quantise and dequantise. The nodes are named after `node`'s stage, which decides their float type."""
+        name = f"{_stage(node)}/{x.name}"
+        small = self.add("QuantizeLinear", f"{name}/Q", [x, np.float32(scale), zero], zero.dtype)
+        return self.add("DequantizeLinear", f"{name}/DQ", [small, np.float32(scale), zero])
+
+    def dequantised_weight(self, node: gs.Node) -> gs.Tensor:
+        values, scales, axis = _int8_weight(node)
+        zeros = np.zeros(len(scales), np.int8)
+        return self.add("DequantizeLinear", f"{node.name}/weight", [values, scales, zeros], axis=axis)
+
+
+def _stage(node: gs.Node) -> str:
+    return str(node.name.partition("/")[0])
+
+
+def _fp16_exact(scales: Any) -> NDArray[np.float32]:
+    """Rounded up to positive fp16 values, so that lowering the graph changes no scale."""
+    halves = np.asarray(scales).astype(np.float16)
+    return np.nextafter(halves, np.float16(np.inf)).astype(np.float32)
+
+
+def _int8_weight(node: gs.Node) -> tuple[NDArray[np.int8], NDArray[np.float32], int]:
+    """Symmetric, with a scale per output channel."""
+    weight, axis = node.inputs[1].values, 0 if node.op == "Conv" else 1
+    scales = _fp16_exact(
+        np.abs(weight).max(axis=tuple(a for a in range(weight.ndim) if a != axis), keepdims=True) / 127
+    )
+    return np.rint(weight / scales).astype(np.int8), scales.ravel(), axis
+
+
+def _span(ranges: Ranges, tensor: gs.Tensor) -> tuple[float, float]:
+    """The mean over the passes of their extremes, which clips the rarest values to serve the rest."""
+    low, high = ranges[tensor.name].mean(axis=0)
+    return min(float(low), 0.0), max(float(high), 1e-6)
+
+
+def _symmetric_scale(ranges: Ranges, tensor: gs.Tensor) -> float:
+    return float(_fp16_exact(max(map(abs, _span(ranges, tensor))) / 127))
+
+
+def find_layers(graph: gs.Graph) -> dict[str, list[gs.Node]]:
+    """By their input's name. The first convolution and the head are small, and always stay in floating point."""
+    layers: dict[str, list[gs.Node]] = {}
+    for node in graph.nodes:
+        if node.op in ("Conv", "MatMul") and isinstance(weight := node.inputs[1], gs.Constant) and _stage(node) != HEAD:
+            wide = weight.values.ndim == (4 if node.op == "Conv" else 2) and min(weight.shape[:2]) > 3
+            if wide:
+                layers.setdefault(node.inputs[0].name, []).append(node)
+    return layers
+
+
+def find_sensitive(graph: gs.Graph, ranges: Ranges, probes: Probes) -> set[str]:
+    """The layers to leave in floating point: quantise each alone, then give up the worst until the rest fit.
+
+    One graph with a switch per layer serves every trial. Its weights are all rounded, which costs far less.
+    """
+    graph = graph.copy()
+    rewriter, layers = _Rewriter(graph), find_layers(graph)
+    switches = gs.Variable(_SWITCHES, np.dtype(np.float32), [len(layers)])
+    graph.inputs.append(switches)
+    for index, (name, nodes) in enumerate(layers.items()):
+        x = nodes[0].inputs[0]
+        error = rewriter.add(
+            "Sub", f"{name}/error", [rewriter.round_trip(nodes[0], x, _symmetric_scale(ranges, x), np.int8(0)), x]
+        )
+        switch = rewriter.add("Gather", f"{name}/switch", [switches, np.int64(index)])
+        switched = rewriter.add("Add", f"{name}/switched", [x, rewriter.add("Mul", f"{name}/applied", [error, switch])])
+        for node in nodes:
+            values, scales, axis = _int8_weight(node)
+            rounded = values * scales.reshape(-1, *[1] * (values.ndim - 1 - axis))
+            node.inputs[0], node.inputs[1] = switched, gs.Constant(f"{node.name}/rounded", rounded)
+    runner = CpuRunner(to_model(graph.cleanup().toposort()))
+
+    def embed(on: NDArray[Any]) -> NDArray[Any]:
+        return runner.outputs(probes.images, probes.modality, **{_SWITCHES: on.astype(np.float32)})[0]
+
+    exact, losses = embed(np.zeros(len(layers))), []
+    with progress("Finding sensitive layers", len(layers)) as report:
+        for on in np.eye(len(layers)):
+            losses.append(np.square(embed(on) - exact).sum(axis=1).mean() / 2)  # one minus the cosine
+            report(len(losses), "")
+    order = np.argsort(losses)
+    return {list(layers)[index] for index in order[np.cumsum(np.array(losses)[order]) > BUDGET]}
+
+
+def _replace_input(tensor: gs.Tensor, new: gs.Tensor, readers: list[gs.Node]) -> None:
+    for reader in readers:
+        reader.inputs = [new if x is tensor else x for x in reader.inputs]
+
+
+def quantise_for_tensorrt(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]) -> None:
+    """Explicit Q/DQ with zero points of 0, on each layer's input and on the ResNet's shortcuts."""
+    rewriter = _Rewriter(graph)
+    for name, nodes in find_layers(graph).items():
+        if name not in sensitive:
+            x = nodes[0].inputs[0]
+            shortcuts = [node for node in x.outputs if node.op == "Add" and nodes[0].op == "Conv"]
+            _replace_input(
+                x, rewriter.round_trip(nodes[0], x, _symmetric_scale(ranges, x), np.int8(0)), nodes + shortcuts
+            )
+            for node in nodes:
+                node.inputs[1] = rewriter.dequantised_weight(node)
+    graph.cleanup().toposort()
+
+
+def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]) -> None:
+    """ONNX Runtime fuses a convolution only if its output is quantised too. Matrix products scale each token
+    as it comes; its own dynamic quantisation would scale by the whole batch, and so mix the images."""
+    rewriter, activations = _Rewriter(graph), {}
+    chosen = [node for name, nodes in find_layers(graph).items() if name not in sensitive for node in nodes]
+    for node in chosen:
+        if node.op == "MatMul":
+            _per_token(rewriter, node)
+            continue
+        output = node.outputs[0]
+        output = output.outputs[0].outputs[0] if [reader.op for reader in output.outputs] == ["Relu"] else output
+        activations |= {x.name: (node, x) for x in (node.inputs[0], output) if x.name not in sensitive}
+        node.inputs[1] = rewriter.dequantised_weight(node)
+    for node, x in activations.values():
+        (low, high), readers = _span(ranges, x), list(x.outputs)
+        scale = (high - low) / 255
+        _replace_input(x, rewriter.round_trip(node, x, scale, np.uint8(round(-low / scale))), readers)
+    graph.cleanup().toposort()
+
+
+def _per_token(rewriter: _Rewriter, node: gs.Node) -> None:
+    def add(op: str, *inputs: Any, dtype: Any = np.float32, **attributes: Any) -> gs.Tensor:
+        return rewriter.add(op, f"{node.name}/{op}{len(rewriter.graph.nodes)}", list(inputs), dtype, **attributes)
+
+    x, (values, scales, _), zero = node.inputs[0], _int8_weight(node), np.uint8(128)
+    peak = add("Max", add("ReduceMax", add("Abs", x), np.array([-1])), np.float32(1e-12))
+    small = add("QuantizeLinear", add("Div", x, peak), np.float32(1 / 127), zero, dtype=np.uint8)
+    sums = add("Cast", add("MatMulInteger", small, values, zero, dtype=np.int32), to=1)
+    node.op, node.inputs = "Mul", [add("Mul", sums, scales / np.float32(127)), peak]

@@ -1,0 +1,59 @@
+"""The values that a graph's tensors take, and the memory that they need."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import sympy
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+
+from reid_fast.export.trace import to_model
+from reid_fast.runtime.cpu import CpuRunner
+from reid_fast.runtime.parity import Probes
+
+Ranges = dict[str, NDArray[Any]]  # by tensor: a row of (lowest, highest) for each pass over a few images
+
+_IMAGES_PER_PASS = 4
+
+
+def is_fp32(tensor: gs.Tensor) -> bool:
+    return bool(tensor.dtype == np.float32)
+
+
+def measure_ranges(graph: gs.Graph, probe_sets: Sequence[Probes]) -> list[Ranges]:
+    """The range of every float activation, on each set of probes."""
+    names = [name for name, t in graph.tensors().items() if is_fp32(t) and isinstance(t, gs.Variable)]
+    model = to_model(graph)
+    del model.graph.output[:]
+    for name in names:
+        for op in ("ReduceMin", "ReduceMax"):
+            model.graph.node.append(helper.make_node(op, [name], [f"{name}/{op}"], keepdims=0))
+            model.graph.output.append(helper.make_tensor_value_info(f"{name}/{op}", TensorProto.FLOAT, []))
+    runner = CpuRunner(model, optimize=False)
+    results = []
+    for probes in probe_sets:
+        passes = np.array([runner.outputs(part.images, part.modality) for part in probes.batches(_IMAGES_PER_PASS)])
+        results.append(dict(zip(names, passes.reshape(len(passes), -1, 2).swapaxes(0, 1), strict=True)))
+    return results
+
+
+def bytes_per_image(graph: gs.Graph) -> int:
+    """Twice the most that is alive at once when the nodes run in order, which allows for fragmentation."""
+
+    def size(tensor: gs.Tensor) -> int:
+        sides = [side if isinstance(side, int) else sympy.sympify(side).subs("batch", 1) for side in tensor.shape or ()]
+        return int(math.prod(sides) * np.dtype(tensor.dtype).itemsize)
+
+    readers = {name: len(tensor.outputs) for name, tensor in graph.tensors().items()}
+    alive = peak = sum(map(size, graph.inputs))
+    for node in graph.nodes:
+        alive += sum(map(size, node.outputs))
+        peak = max(peak, alive)
+        for tensor in node.inputs:
+            if isinstance(tensor, gs.Variable) and tensor.name:
+                readers[tensor.name] -= 1
+                alive -= 0 if readers[tensor.name] else size(tensor)
+    return 2 * peak

@@ -1,0 +1,23 @@
+"""The networks rewritten for inference. ONNX graphs are exported from these, and the `cuda` back end runs them."""
+
+import copy
+
+import torch
+
+from reid_fast.data.dataset import Modality
+from reid_fast.models.folded.base import Folded
+from reid_fast.models.folded.hff import fold_hff
+from reid_fast.models.folded.tfcnet import fold_tfcnet
+from reid_fast.models.hff import HFF
+from reid_fast.models.network import Network
+from reid_fast.models.operations import FUSED, Operations
+from reid_fast.models.tfcnet import TFCNet
+
+
+@torch.no_grad()
+def fold(network: Network, modality: Modality, ops: Operations = FUSED) -> Folded:
+    """A folded copy that serves `modality`. HFF's serves the other modality too."""
+    if isinstance(network, TFCNet):
+        return fold_tfcnet(network, modality, ops)
+    assert isinstance(network, HFF)
+    return fold_hff(copy.deepcopy(network).eval(), ops)

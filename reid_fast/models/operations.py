@@ -1,0 +1,28 @@
+"""The operations that have more than one implementation, as sets that a network can be given."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from reid_fast.kernels import mda, nca, resize
+
+
+class Operations(NamedTuple):
+    nca: Callable[..., Tensor]
+    mda: Callable[..., Tensor]
+    resize_concat: Callable[..., Tensor]
+    resize_add: Callable[..., Tensor]
+    attention: Callable[..., Tensor] = F.scaled_dot_product_attention  # stores no N x N matrix on CPU or GPU
+
+    def attend(self, qkv: Tensor, heads: int) -> Tensor:
+        """Multi-head self-attention, from queries, keys and values side by side (B, N, 3C) to (B, N, C)."""
+        q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in qkv.chunk(3, dim=2))
+        return self.attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+PLAIN = Operations(
+    nca.nca_split_reference, mda.decouple_reference, resize.resize_concat_reference, resize.resize_add_reference
+)
+FUSED = Operations(nca.nca_split, mda.decouple, resize.resize_concat, resize.resize_add)

@@ -1,0 +1,48 @@
+"""Proving a bundle on the device at hand: its files, its engine, parity and latency."""
+
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+
+import msgspec
+
+from reid_fast.runtime.backends import BEST_FIRST, Backend, build_engine, choose, why_missing
+from reid_fast.runtime.bundle import Bundle
+from reid_fast.runtime.latency import Latency, measure_latency
+from reid_fast.runtime.parity import Parity, stored_probes
+from reid_fast.runtime.trt.cache import EngineCache
+
+_PACKAGES = ("reid-fast", "numpy", "onnxruntime", "tensorrt", "cuda-bindings", "pycuda", "torch", "triton")
+
+
+class Check(msgspec.Struct):
+    backend: str
+    precision: str
+    notes: list[str]  # what was passed over or chosen, and why
+    parity: list[Parity]
+    latency: list[Latency]
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "machine": platform.machine()}
+    for package in _PACKAGES:
+        for distribution in metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def check_bundle(bundle: Bundle, backend: Backend, batches: Sequence[int], seconds: float) -> Check:
+    """Raises at the first thing that fails."""
+    for name in bundle.needed_files:
+        bundle.file(name)
+    chosen = choose(backend)
+    faster = BEST_FIRST[: BEST_FIRST.index(chosen)] if backend == "auto" else ()
+    notes = [f"The {name} back end cannot run here: {why_missing(name)}" for name in faster]
+    engine, parity = build_engine(bundle, chosen, stored_probes(bundle), rebuild=False)
+    for graph in bundle.graphs if chosen == "tensorrt" else ():
+        record = EngineCache(bundle, graph).verified()
+        notes += [f"{graph.file} on {record.target}: kept the {record.kept} graph.", *map(str, record.candidates)]
+    with engine:
+        timed = [next(name for name in graph.modalities if name in bundle.modalities) for graph in bundle.graphs]
+        latency = [row for modality in timed for row in measure_latency(engine, modality, batches, seconds)]
+    return Check(chosen, engine.precision, notes, parity, latency)

@@ -1,0 +1,66 @@
+"""Frames and boxes, on the host or already on the GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from reid_fast.data.dataset import Modality
+from reid_fast.data.preprocess import MAX_PIXELS, Color, Pixels
+from reid_fast.errors import ReidError
+
+Rects = NDArray[np.int32]  # rows of x, y, width and height, inside the frame and not empty
+
+
+@dataclass(frozen=True)
+class DeviceFrame:
+    """A uint8 frame in GPU memory, as `__cuda_array_interface__` describes it."""
+
+    owner: Any
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, array: Any) -> "DeviceFrame":
+        interface = array.__cuda_array_interface__
+        shape = tuple(interface["shape"])
+        if interface["typestr"][1:] != "u1" or len(shape) < 2 or shape[2:] not in ((), (1,), (3,)) or not all(shape):
+            raise ReidError(f"A frame on the GPU is {interface['typestr']} {shape}. Pass HxWx3 or HxW uint8.")
+        if shape[0] * shape[1] > MAX_PIXELS:
+            raise ReidError(f"A frame on the GPU has more than {MAX_PIXELS:,} pixels. Pass a part of it.")
+        strides = tuple(interface.get("strides") or (int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))))
+        axes = 3 if shape[2:] == (3,) else 2
+        return cls(array, interface["data"][0], shape[:axes], strides[:axes])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+Frame = Pixels | DeviceFrame
+
+
+def clip_boxes(boxes: ArrayLike, height: int, width: int) -> tuple[Rects, NDArray[np.bool_]]:
+    """The whole pixels that each box touches, for the boxes that touch any, and which those are."""
+    corners = np.asarray(boxes, np.float64)
+    if corners.shape != (0,) and (corners.ndim != 2 or corners.shape[1] != 4):
+        raise ReidError(f"The boxes have shape {corners.shape}. Pass (N, 4) rows of x1, y1, x2, y2.")
+    corners = np.clip(corners.reshape(-1, 4), 0, [width, height, width, height])
+    inside = (corners[:, 2:] > corners[:, :2]).all(axis=1)  # false for NaN too
+    starts = np.floor(corners[inside, :2])
+    return np.hstack([starts, np.ceil(corners[inside, 2:]) - starts]).astype(np.int32), inside
+
+
+def used_region(frame: Pixels, rects: Rects) -> tuple[Pixels, Rects]:
+    """The part of a frame that is worth uploading, and the boxes within it."""
+    (left, top), (right, bottom) = rects[:, :2].min(axis=0), (rects[:, :2] + rects[:, 2:]).max(axis=0)
+    return frame[top:bottom, left:right], rects - np.array([left, top, 0, 0], np.int32)
+
+
+def crop_layout(strides: tuple[int, ...], modality: Modality, color: Color) -> tuple[int, ...]:
+    """The crop kernel's `row`, `column`, `red`, `channel` and `grey` for a frame with these strides."""
+    row, column, channel = (*strides, 0)[:3]
+    red, step = (2 * channel, -channel) if color == "bgr" else (0, channel)
+    return row, column, red, step, int(modality == "infrared")

@@ -1,0 +1,124 @@
+"""Running a TensorRT engine, with the crop kernel in front of it."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorrt
+
+from reid_fast.data.dataset import MODALITIES, Modality
+from reid_fast.data.preprocess import Color, Pixels
+from reid_fast.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.progress import say
+from reid_fast.runtime.bundle import EMBEDDINGS, IMAGES, MODALITY, Bundle
+from reid_fast.runtime.embedder import Codes, Vectors
+from reid_fast.runtime.engine import CAPTURING, Runner, buckets
+from reid_fast.runtime.frames import DeviceFrame, Frame, Rects, used_region
+from reid_fast.runtime.trt.builder import BATCHED, SINGLE
+from reid_fast.runtime.trt.cropper import Buffer, Cropper
+from reid_fast.runtime.trt.device import Device, open_device
+
+LOGGER = tensorrt.Logger(tensorrt.Logger.WARNING)  # TensorRT keeps the first logger for the whole process
+
+
+def _release(device: Device, objects: list[Any]) -> None:
+    """Contexts go before their engine, and the engine before its runtime."""
+    with device.active():
+        while objects:
+            objects.pop()
+    device.close()
+
+
+class TensorRTRunner(Runner):
+    """Buffers are made once. Each batch size gets an execution context, as a recorded graph needs one that
+    never changes, and all of them share one scratch memory. Calls from several threads take turns."""
+
+    def __init__(self, bundle: Bundle, plan: bytes) -> None:
+        manifest = bundle.manifest
+        self._device, self._lock, self._max_batch = open_device(), threading.Lock(), manifest.max_batch
+        self._objects: list[Any] = []  # the runtime, the engine, then the contexts
+        self._enqueues: dict[int, Callable[[], None]] = {}
+        self._release = weakref.finalize(self, _release, self._device, self._objects)
+        self._remedy = f"Build it again with: reid-fast build {bundle.folder} --backend tensorrt"
+        with self._device.active():
+            self._objects.append(tensorrt.Runtime(LOGGER))
+            self._objects.append(self._objects[0].deserialize_cuda_engine(plan))
+            if (engine := self._objects[1]) is None:
+                raise ReidError(f"TensorRT could not load the engine; its log above has the cause. {self._remedy}")
+            self._tensors = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+            self._scratch_size = engine.device_memory_size_v2
+            self._scratch = self._device.allocate(max(self._scratch_size, 1))
+            self._buffers = {
+                IMAGES: Buffer(self._device, (self._max_batch, *manifest.model.size, 3), np.uint8),
+                MODALITY: Buffer(self._device, (self._max_batch,), np.int32),
+                EMBEDDINGS: Buffer(self._device, (self._max_batch, manifest.dimension), np.float32),
+            }
+            for name in (IMAGES, MODALITY):  # a batch's padding is read too
+                self._buffers[name].send(np.zeros_like(self._buffers[name].host))
+            self._device.wait()
+            self._cropper = Cropper.load(self._device, bundle)
+        self.crops = self._cropper is not None
+        if not self.crops:
+            say(f"{bundle.folder} has no crop kernel for this GPU, so boxes are cropped on the CPU. Build it again.")
+
+    def run(self, pixels: Pixels, codes: Codes) -> Vectors:
+        ((_, bucket),) = buckets(len(pixels), self._max_batch)
+        with self._lock, self._device.active():
+            self._buffers[IMAGES].send(pixels)
+            self._buffers[MODALITY].send(codes)
+            return self._infer(bucket, len(pixels))
+
+    def run_boxes(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:
+        assert self._cropper is not None
+        with self._lock, self._device.active():
+            if isinstance(frame, DeviceFrame):
+                with CAPTURING:
+                    self._device.wait_for_everything()  # whichever stream wrote the frame has now finished
+            else:
+                region, rects = used_region(frame, rects)
+                frame = self._cropper.upload(region)
+            self._buffers[MODALITY].send(np.full(self._max_batch, MODALITIES.index(modality), np.int32))
+            parts = []
+            for rows, bucket in buckets(len(rects), self._max_batch):
+                self._cropper.crop_into(self._buffers[IMAGES], frame, rects[rows], modality, color)
+                parts.append(self._infer(bucket, len(rects[rows])))
+            return np.concatenate(parts)
+
+    def _infer(self, bucket: int, count: int) -> Vectors:
+        if bucket not in self._enqueues:
+            self._enqueues[bucket] = self._prepare(bucket)
+        self._enqueues[bucket]()
+        return self._buffers[EMBEDDINGS].receive(count)
+
+    def _prepare(self, bucket: int) -> Callable[[], None]:
+        context = self._objects[1].create_execution_context(tensorrt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        if context is None:
+            raise ReidError(OUT_OF_MEMORY)
+        self._objects.append(context)
+        stream, failure = (
+            self._device.stream,
+            f"TensorRT could not run the engine; its log above has the cause. {self._remedy}",
+        )
+        context.set_optimization_profile_async(SINGLE if bucket == 1 else BATCHED, stream)
+        context.set_device_memory(self._scratch, self._scratch_size)
+        for name in self._tensors:
+            buffer = self._buffers[name]
+            shaped = name == EMBEDDINGS or context.set_input_shape(name, (bucket, *buffer.host.shape[1:]))
+            if not shaped or not context.set_tensor_address(name, buffer.address):
+                raise ReidError(failure)
+
+        def enqueue() -> None:
+            if not context.execute_async_v3(stream):
+                raise ReidError(failure)
+
+        enqueue()  # TensorRT finishes its set-up on the first call, which must not be recorded
+        self._device.wait()
+        with CAPTURING:
+            return self._device.record(enqueue)
+
+    def close(self) -> None:
+        with self._lock:
+            self._enqueues.clear()
+            self._release()

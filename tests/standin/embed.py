@@ -1,0 +1,28 @@
+"""Use the `tensorrt` back end as a program would, and compare it with the `cpu` one."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import driver
+import numpy as np
+
+import reid_fast
+
+frame = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8)
+boxes = [[k, 2 * k, 30 + 4 * k, 85] for k in range(10)] + [[500, 0, 600, 9]]
+cpu = reid_fast.load(sys.argv[1], "cpu")
+with reid_fast.load(sys.argv[1]) as model:
+    assert model.backend == "tensorrt"
+    crops = [frame[k:, k:] for k in range(19)]
+    with ThreadPoolExecutor(3) as pool:
+        for vectors in pool.map(lambda count: model.embed(crops[:count], "infrared"), [19, 1, 3, 8, 1]):
+            np.testing.assert_allclose(vectors, cpu.embed(crops[: len(vectors)], "infrared"), atol=1e-4)
+    assert driver.counter("graph_launches") >= 7
+
+    expected = cpu.embed_boxes(frame, boxes, "visible", "bgr")
+    on_device = SimpleNamespace(__cuda_array_interface__=frame.__array_interface__)
+    for source in (frame, on_device):
+        np.testing.assert_allclose(model.embed_boxes(source, boxes, "visible", "bgr"), expected, atol=5e-3)
+    assert driver.counter("live") > 0
+assert driver.counter("live") == 0
