@@ -57,7 +57,10 @@ def peak_megabytes(call):
     return round((torch.cuda.max_memory_allocated() - before) / 1e6, 1)
 
 
-@pytest.mark.parametrize(("name", "pixels"), [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 648), ("concat", 648), ("add", 162)])
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 648), ("concat", 648), ("add", 162)],
+)
 def test_kernel(name, pixels, record):
     fused, reference, arguments = cases(pixels)[name]
     assert worst_error(fused, reference, arguments) <= 0.01  # the products around the kernel are fp16 too

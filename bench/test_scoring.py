@@ -12,7 +12,10 @@ from reid_fast.evaluation.protocols import samples_of, score
 
 
 def people(name, count, identities, cameras):
-    return [Sample(Path(f"{name}{k}"), str(k % identities), "visible", cameras[k // identities % len(cameras)]) for k in range(count)]
+    return [
+        Sample(Path(f"{name}{k}"), str(k % identities), "visible", cameras[k // identities % len(cameras)])
+        for k in range(count)
+    ]
 
 
 def embeddings(protocols, dimension, noise):
@@ -31,7 +34,13 @@ def measured(record, work, protocols, vectors, traced, rerank=False):
     (scores,) = score(protocols, vectors, rerank)
     seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1] / 1e9
     tracemalloc.stop()
-    record("Scoring", work=work, seconds=round(seconds, 2), GB=round(peak, 2) if traced else "-", mAP=round(100 * scores.mean_ap, 1))
+    record(
+        "Scoring",
+        work=work,
+        seconds=round(seconds, 2),
+        GB=round(peak, 2) if traced else "-",
+        mAP=round(100 * scores.mean_ap, 1),
+    )
     return seconds, peak, scores.mean_ap
 
 
@@ -56,4 +65,6 @@ def test_reranking_at_the_size_of_market(record):
 def test_a_large_gallery(record):
     trial = Trial(people("q", 20_000, 10_000, [0]), people("g", 200_000, 10_000, range(6)))
     protocols = [Protocol("", "market", [trial])]
-    assert measured(record, "20,000 x 200,000, 128 wide", protocols, embeddings(protocols, 128, 1.3), traced=True)[1] < 2
+    assert (
+        measured(record, "20,000 x 200,000, 128 wide", protocols, embeddings(protocols, 128, 1.3), traced=True)[1] < 2
+    )

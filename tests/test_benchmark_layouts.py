@@ -201,7 +201,7 @@ def listed(root, text):
     [
         "\ufeffPath;Identity;Modality;Camera\r\n"
         "a 1.JPG;7;RGB;1\r\n;;;\r\nb\\2.jpg;7;Thermal;3\r\nb\\é.jpg;ANN;Visible;1\r\n",
-        'My crops\n\nnote\tcamera\tmodality\tidentity\tpath\n'
+        "My crops\n\nnote\tcamera\tmodality\tidentity\tpath\n"
         '\t1\tvisible\t7.0\t"a 1.jpg"\nx\t3\tir\t7\tb/2.jpg\n\t1\tvisible\tAnn\tb/e\u0301.jpg',
         "sep=,\npath, identity, modality, camera,\n" + "".join(", ".join(row) + ",\n" for row in [*ROWS, ROWS[0]]),
     ],

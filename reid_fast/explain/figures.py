@@ -60,7 +60,11 @@ def embedding_plot(samples: Sequence[Sample], vectors: Vectors) -> Figure:
     for modality in modalities_of(samples):
         rows = [row for row, sample in enumerate(samples) if sample.modality == modality]
         axes.scatter(
-            *points[rows].T, c=[colors[samples[row].identity] for row in rows], marker=_MARKERS[modality], s=24
+            points[rows, 0],
+            points[rows, 1],
+            c=[colors[samples[row].identity] for row in rows],
+            marker=_MARKERS[modality],
+            s=24,
         )
     handles = [Line2D([], [], color=color, marker="s", ls="") for color in colors.values()]
     handles += [Line2D([], [], color="0.3", marker=_MARKERS[m], ls="") for m in modalities_of(samples)]

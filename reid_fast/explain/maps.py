@@ -17,7 +17,7 @@ def _maps(model: Reference, sample: Sample) -> tuple[Tensor, dict[str, Tensor]]:
     """One image's embedding, and the maps on the way to it."""
     maps: dict[str, Tensor] = {}
     hooks = [
-        module.register_forward_hook(lambda _, __, output, title=title: maps.update({title: output}))  # type: ignore[misc]
+        module.register_forward_hook(lambda _, __, output, title=title: maps.update({title: output}))
         for title, module in model.network.maps(sample.modality).items()
     ]
     try:

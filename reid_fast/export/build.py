@@ -86,8 +86,8 @@ def _write(folder: Path, source: Trained, dataset: Dataset | None, options: Opti
     probe_sets = {"generated": generated_probes(reference, extremes=not int8)}
     if dataset:
         probe_sets["data set"] = real_probes(reference, dataset)
-    calibration = calibration_probes(reference, dataset) if dataset and int8 else None
-    writer = GraphWriter(folder, options.precision, list(probe_sets.values()), calibration)
+    real = [calibration_probes(reference, dataset) if int8 else probe_sets["data set"]] if dataset else []
+    writer = GraphWriter(folder, options.precision, [probe_sets["generated"], *real])
 
     groups: dict[str, tuple[Modality, ...]] = {modality: (modality,) for modality in source.modalities}
     graphs, max_batch = [], options.max_batch

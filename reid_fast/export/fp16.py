@@ -17,12 +17,12 @@ from reid_fast.runtime.engine import Engine
 LIMIT = float(np.finfo(np.float16).max) / 4
 
 
-def find_overflows(graph: gs.Graph, ranges: list[Ranges]) -> list[str]:
+def find_overflows(graph: gs.Graph, ranges: Ranges) -> list[str]:
     """The nodes that read or write a value, weight or activation, that is too large for fp16."""
 
     def too_large(tensor: gs.Tensor) -> bool:
-        values = [tensor.values] if isinstance(tensor, gs.Constant) else [each[tensor.name] for each in ranges]
-        return any(np.abs(x).max(initial=0) > LIMIT for x in values)
+        values = tensor.values if isinstance(tensor, gs.Constant) else ranges[tensor.name]
+        return bool(np.abs(values).max(initial=0) > LIMIT)
 
     return [node.name for node in graph.nodes if any(map(too_large, filter(is_fp32, (*node.inputs, *node.outputs))))]
 

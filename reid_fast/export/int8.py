@@ -66,9 +66,9 @@ def _int8_weight(node: gs.Node) -> tuple[NDArray[np.int8], NDArray[np.float32], 
 
 
 def _span(ranges: Ranges, tensor: gs.Tensor) -> tuple[float, float]:
-    """The mean over the passes of their extremes, which clips the rarest values to serve the rest."""
-    low, high = ranges[tensor.name].mean(axis=0)
-    return min(float(low), 0.0), max(float(high), 1e-6)
+    """Nothing seen is clipped: a tighter range gains little on the training images, and fails on unusual ones."""
+    low, high = ranges[tensor.name]
+    return min(low, 0.0), max(high, 1e-6)
 
 
 def _symmetric_scale(ranges: Ranges, tensor: gs.Tensor) -> float:
@@ -143,7 +143,8 @@ def quantise_for_tensorrt(graph: gs.Graph, ranges: Ranges, sensitive: Collection
 def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]) -> None:
     """ONNX Runtime fuses a convolution only if its output is quantised too. Matrix products scale each token
     as it comes; its own dynamic quantisation would scale by the whole batch, and so mix the images."""
-    rewriter, activations = _Rewriter(graph), {}
+    rewriter = _Rewriter(graph)
+    activations: dict[str, tuple[gs.Node, gs.Tensor]] = {}
     chosen = [node for name, nodes in find_layers(graph).items() if name not in sensitive for node in nodes]
     for node in chosen:
         if node.op == "MatMul":

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 import sympy
-from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from reid_fast.export.trace import to_model
 from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.parity import Probes
 
-Ranges = dict[str, NDArray[Any]]  # by tensor: a row of (lowest, highest) for each pass over a few images
+Ranges = dict[str, tuple[float, float]]  # each tensor's lowest and highest value
 
 _IMAGES_PER_PASS = 4
 
@@ -23,8 +21,8 @@ def is_fp32(tensor: gs.Tensor) -> bool:
     return bool(tensor.dtype == np.float32)
 
 
-def measure_ranges(graph: gs.Graph, probe_sets: Sequence[Probes]) -> list[Ranges]:
-    """The range of every float activation, on each set of probes."""
+def measure_ranges(graph: gs.Graph, probe_sets: Sequence[Probes]) -> Ranges:
+    """The range of every float activation on these probes."""
     names = [name for name, t in graph.tensors().items() if is_fp32(t) and isinstance(t, gs.Variable)]
     model = to_model(graph)
     del model.graph.output[:]
@@ -33,11 +31,10 @@ def measure_ranges(graph: gs.Graph, probe_sets: Sequence[Probes]) -> list[Ranges
             model.graph.node.append(helper.make_node(op, [name], [f"{name}/{op}"], keepdims=0))
             model.graph.output.append(helper.make_tensor_value_info(f"{name}/{op}", TensorProto.FLOAT, []))
     runner = CpuRunner(model, optimize=False)
-    results = []
-    for probes in probe_sets:
-        passes = np.array([runner.outputs(part.images, part.modality) for part in probes.batches(_IMAGES_PER_PASS)])
-        results.append(dict(zip(names, passes.reshape(len(passes), -1, 2).swapaxes(0, 1), strict=True)))
-    return results
+    parts = [part for probes in probe_sets for part in probes.batches(_IMAGES_PER_PASS)]
+    passes = np.array([runner.outputs(part.images, part.modality) for part in parts])
+    lowest, highest = passes[:, 0::2].min(axis=0).tolist(), passes[:, 1::2].max(axis=0).tolist()
+    return dict(zip(names, zip(lowest, highest, strict=True), strict=True))
 
 
 def bytes_per_image(graph: gs.Graph) -> int:

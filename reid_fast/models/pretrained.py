@@ -25,8 +25,8 @@ def create_resnet(name: str, last_stride: int, pretrained: bool) -> ResNet:
 
 def resnet_stages(resnet: ResNet, images: Tensor) -> list[Tensor]:
     maps = [resnet.maxpool(resnet.act1(resnet.bn1(resnet.conv1(images))))]
-    for stage in (resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4):
-        maps.append(stage(maps[-1]))
+    for stage in range(1, 5):
+        maps.append(resnet.get_submodule(f"layer{stage}")(maps[-1]))
     return maps[1:]
 
 

@@ -6,6 +6,7 @@ Maps are (B, C, H, W). At 288x144 the stages give x1 256x72x36, x2 512x36x18, x3
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -109,7 +110,8 @@ class Stream(nn.Module):
     def __init__(self, config: TFCNetConfig, pretrained: bool) -> None:
         super().__init__()
         self.backbone = create_resnet(config.backbone, 1, pretrained)
-        self.transformers = Compensation([stage["num_chs"] for stage in self.backbone.feature_info[1:]], config)
+        stages: list[dict[str, Any]] = self.backbone.feature_info[1:]
+        self.transformers = Compensation([stage["num_chs"] for stage in stages], config)
 
     def forward(self, images: Tensor, ops: Operations) -> Tensor:
         return self.transformers(resnet_stages(self.backbone, images), ops)

@@ -33,7 +33,7 @@ def fold_bundle(bundle: Bundle, graph: Graph) -> Folded:
     network = fold(load_network(bundle.manifest.model, graph.modalities, bundle.file(WEIGHTS)), graph.modalities[0])
     if bundle.manifest.precision != "fp32":
         network.to_fp16(except_stages=graph.fp32_stages)
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)
 
 
 class CudaRunner(Runner):

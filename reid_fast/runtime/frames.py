@@ -48,7 +48,7 @@ def clip_boxes(boxes: ArrayLike, height: int, width: int) -> tuple[Rects, NDArra
     if corners.shape != (0,) and (corners.ndim != 2 or corners.shape[1] != 4):
         raise ReidError(f"The boxes have shape {corners.shape}. Pass (N, 4) rows of x1, y1, x2, y2.")
     corners = np.clip(corners.reshape(-1, 4), 0, [width, height, width, height])
-    inside = (corners[:, 2:] > corners[:, :2]).all(axis=1)  # false for NaN too
+    inside = (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])  # false for NaN too
     starts = np.floor(corners[inside, :2])
     return np.hstack([starts, np.ceil(corners[inside, 2:]) - starts]).astype(np.int32), inside
 

@@ -51,7 +51,7 @@ class Probes:
         save_file(vars(self), path)
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> "Probes":
-        return Probes(*(np.ascontiguousarray(array[rows]) for array in (self.images, self.modality, self.embeddings)))
+        return Probes(**{name: np.ascontiguousarray(array[rows]) for name, array in vars(self).items()})
 
     def only(self, modalities: Sequence[Modality]) -> "Probes":
         return self[np.isin(self.modality, modality_codes(modalities))]

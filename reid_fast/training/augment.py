@@ -55,5 +55,7 @@ def _erase(images: Tensor, chance: float, rng: np.random.Generator) -> None:
     sides = np.sqrt([area * aspect, area / aspect])[..., None]
     starts = rng.random((2, count, 1)) * (1 - sides)
     places = np.arange(height) / height, np.arange(width).repeat(3) / width
-    rows, columns = (_beside(images, (x >= a) & (x < a + side), bool) for x, a, side in zip(places, starts, sides, strict=True))
+    rows, columns = (
+        _beside(images, (x >= a) & (x < a + side), bool) for x, a, side in zip(places, starts, sides, strict=True)
+    )
     images.view(count, height, -1).masked_fill_(rows[:, :, None] & columns[:, None], 128)

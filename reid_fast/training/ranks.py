@@ -66,7 +66,7 @@ class _Gather(torch.autograd.Function):
         return torch.stack(shares, dim=1).flatten(0, 1)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         """Every process computed the same loss, and their weights' gradients will be averaged, not summed."""
         return count() * gradient[rank() :: count()]
 

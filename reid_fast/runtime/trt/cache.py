@@ -1,5 +1,6 @@
 """TensorRT engines, cached by graph, GPU and TensorRT version, apart from the bundle."""
 
+import functools
 import hashlib
 import shlex
 import subprocess
@@ -40,6 +41,7 @@ class Record(msgspec.Struct, frozen=True):
     files: dict[str, str]  # checksums: TensorRT may crash on a damaged plan
 
 
+@functools.cache
 def current_target() -> str:
     import tensorrt
 

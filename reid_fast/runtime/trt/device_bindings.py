@@ -27,14 +27,9 @@ class BindingsDevice(Device):
         _checked(cu.cuInit(0))
         self._gpu = _checked(cu.cuDeviceGet(0))
         self.name = _checked(cu.cuDeviceGetName(256, self._gpu)).partition(b"\0")[0].decode()
-        major, minor = (
-            _checked(
-                cu.cuDeviceGetAttribute(
-                    cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"], self._gpu
-                )
-            )
-            for part in ("MAJOR", "MINOR")
-        )
+        about = cu.CUdevice_attribute
+        major = _checked(cu.cuDeviceGetAttribute(about.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self._gpu))
+        minor = _checked(cu.cuDeviceGetAttribute(about.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self._gpu))
         self.arch, self.driver = 10 * major + minor, _checked(cu.cuDriverGetVersion())
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(self._gpu))
         self._taken: dict[int, Callable[[], Any]] = {}  # how to release each handle or address
