@@ -11,6 +11,7 @@ import reid_fast
 from bench import peers
 from bench.timing import race
 from reid_fast.export.fp16 import emulated
+from reid_fast.models.devices import setting
 from reid_fast.models.hff import HFF
 from reid_fast.runtime import backends
 from reid_fast.runtime.bundle import Bundle
@@ -28,7 +29,8 @@ def check_accuracy(truth, mean_ap, record):
         got, want = mean_ap(vectors), mean_ap(truth.embeddings)
         record(
             "Parity on the test set", engine=name, images=parity.images, min_cosine=min(parity.min_cosine.values()),
-            mean_cosine=parity.mean_cosine, distance_error=round(parity.distance_error, 6), mAP=round(got, 3), reference_mAP=round(want, 3),
+            mean_cosine=parity.mean_cosine, distance_error=round(parity.distance_error, 6),
+            mAP=round(got, 3), reference_mAP=round(want, 3),
         )  # fmt: skip
         assert parity.passed, parity
         assert abs(got - want) <= MAP_POINTS[engine.precision]
@@ -90,5 +92,5 @@ def test_gpu(reference, bundles, check_accuracy, time_batches):
             check_accuracy(f"{backend} engine, fp16", engine)
             contenders[f"{backend} engine"] = engine.embed_pixels
     assert "cuda engine" in contenders
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+    with setting(torch.backends.cudnn, "benchmark", True):
         time_batches("GPU, fp16", contenders)

@@ -61,6 +61,7 @@ def test_sysu_draws_as_the_public_code_does_from_a_messy_copy(tmp_path):
         expected = [f"cam{c}/{i:04d}/{random.choice(['0001', '0002', '0003'])}" for i in (6, 10) for c in (1, 2, 5)]
         assert [str(sample.path.relative_to(root).with_suffix("")) for sample in trial.gallery] == expected
     assert len(samples_of(dataset.protocols)) == 30
+    assert dataset.protocols[0].name.endswith("(incomplete copy: 2 of 2 identities, 5 of 6 cameras)")
 
 
 def regdb_tree(root, data, separator="/", ending="\n"):
@@ -193,7 +194,7 @@ ROWS = [("a 1.jpg", "007", "visible", "1"), ("b/2.jpg", "007", "infrared", "3"),
 def listed(root, text):
     tree(root, *(row[0] for row in ROWS))
     write(root / "list.csv", text)
-    return read_dataset(root).train
+    return read_dataset(root / "list.csv").train
 
 
 @pytest.mark.parametrize(
@@ -208,22 +209,24 @@ def listed(root, text):
 )
 def test_a_csv_as_people_save_it_gives_the_clean_result(tmp_path, text):
     clean = listed(tmp_path, "\n".join(map(",".join, [("path", "identity", "modality", "camera"), *ROWS])))
-    assert [(s.identity, s.modality) for s in clean] == [("7", "visible"), ("7", "infrared"), ("ann", "visible")]
+    assert [(s.identity, s.modality) for s in clean] == [("0007", "visible"), ("0007", "infrared"), ("ann", "visible")]
     assert listed(tmp_path, text) == clean
 
 
 def test_a_csv_with_splits(tmp_path):
     listed(
         tmp_path,
-        "path,identity,modality,split\na 1.jpg,1,visible,Gallery\nb/2.jpg,1,infrared,query\nb/é.jpg,2,visible,train",
+        "path,identity,modality,Subset\na 1.jpg,1,visible,Gallery\nb/2.jpg,1,infrared,query\nb/é.jpg,2,visible,train",
     )
-    assert [part.total() for part in summary(read_dataset(tmp_path / "list.csv"))] == [1, 1, 1]
+    tree(tmp_path, "visible/x/1.jpg", "notes.csv")
+    assert [part.total() for part in summary(read_dataset(tmp_path))] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("a 1.jpg,1,visible", "no header"),
+        ("path,identity\na 1.jpg,1", "no column named modality"),
         ("path,identity,modality\n\na 1.jpg,,visible", "Line 3 .* no identity"),
         ("path,identity,modality\na 1.jpg,1,uv", "modality 'uv'"),
         ("path,identity,modality\nc.jpg,1,visible", "'c.jpg', which is not a file"),

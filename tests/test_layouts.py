@@ -45,11 +45,30 @@ def test_own_layout_as_users_unpack_it(data, tmp_path):
     assert summary(read_dataset(tmp_path)) == summary(read_dataset(data))
 
 
-def test_without_split_folders_identities_are_split(data):
-    dataset = read_dataset(data / "train")
-    test = identities_of(dataset.protocols[0].trials[0].query)
-    assert len(test) == 3
-    assert sorted(test + identities_of(dataset.train)) == [f"{n:04}" for n in range(12)]
+def test_without_split_folders_nobody_trained_on_is_tested_once_the_set_has_grown(tmp_path):
+    trained = set()
+    for count in (4, 9, 20, 24, 50, 100):
+        dataset = read_dataset(tree(tmp_path, *(f"visible/{n}/1.jpg" for n in range(count))))
+        train, test = identities_of(dataset.train), identities_of(dataset.protocols[0].trials[0].query)
+        assert (len(train + test), trained & set(test)) == (count, set())
+        trained.update(train)
+    assert 15 <= len(test) <= 35
+
+
+def test_a_split_folder_given_alone_is_that_split(data):
+    assert summary(read_dataset(data / "test"))[1:] == summary(read_dataset(data))[1:]
+    assert (read_dataset(data / "train").train, read_dataset(data / "train").protocols) == (
+        read_dataset(data).train,
+        [],
+    )
+
+
+def test_a_name_in_both_splits_shows_in_the_protocol(tmp_path):
+    dataset = read_dataset(
+        tree(tmp_path, "train/visible/007/1.jpg", "test/visible/7/1.jpg", "test/visible/\udce9/1.jpg")
+    )
+    assert "(1 of 2 test identities are also named in training)" in dataset.protocols[0].name
+    assert "".join(identities_of(dataset.protocols[0].trials[0].query)).isascii()
 
 
 def test_with_one_modality_an_image_never_matches_itself(tmp_path):
@@ -76,6 +95,7 @@ def test_market_layout_drops_junk_and_keeps_distractors(tmp_path):
         ([], "is empty"),
         (["a/1.jpg", "b/1.jpg"], "no known layout"),
         (["train/visible/a/notes.txt"], "holds no images"),
+        (["visible/a/1.jpg", "test/visible/b/1.jpg"], "beside train"),
         (["train/visible/1.jpg"], "has no identity"),
         (["train/visible/a/1.jpg", "train/night/a/1.jpg"], "not a modality"),
         (["bounding_box_train/holiday.jpg"], "holiday.jpg does not start"),

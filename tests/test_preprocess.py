@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -61,6 +62,13 @@ def test_sixteen_bits_ignore_offset_and_a_hot_pixel(tmp_path, suffix):
     difference = preprocess(tmp_path / f"frame.{suffix}", GREY.shape, "infrared").astype(int) - clean
     assert np.abs(difference[1:]).max() <= 1
     assert not preprocess(np.full((4, 4), 900, np.uint16), SIZE, "infrared").any()
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+def test_a_sixteen_bit_colour_file_equals_its_array(tmp_path, suffix):
+    counts = 7000 + 4 * RGB.astype(np.uint16)
+    cv2.imwrite(str(tmp_path / f"frame.{suffix}"), counts[..., ::-1])
+    np.testing.assert_array_equal(decode(tmp_path / f"frame.{suffix}"), counts)
 
 
 def test_threads_keep_the_order(tmp_path):

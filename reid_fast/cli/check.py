@@ -31,7 +31,7 @@ def check(
         print("Versions: " + ", ".join(f"{name} {version}" for name, version in found.items()), flush=True)
     try:
         opened = Bundle.open(bundle, modality.value if modality else None)
-        batches = batch or sorted({min(size, opened.manifest.max_batch) for size in (1, 8, 64)})
+        batches = batch or sorted({1, min(8, opened.manifest.max_batch), opened.manifest.max_batch})
         result = check_bundle(opened, backend.value, batches, seconds)
     except ReidError as error:
         if as_json:

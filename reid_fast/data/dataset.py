@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +13,7 @@ Rule = Literal["market", "sysu", "llcm", "regdb"]
 MODALITIES: tuple[Modality, ...] = ("visible", "infrared")
 VISIBLE, INFRARED = 0, 1
 
-TEST_SHARE = 0.25  # of the identities, where a set comes with no split
+_TEST_SHARE = 0.25  # of the identities, where a set comes with no split
 
 
 @dataclass(frozen=True)
@@ -59,15 +59,38 @@ def modalities_of(samples: Sequence[Sample]) -> list[Modality]:
     return [modality for modality in MODALITIES if modality in present]
 
 
+def _lot(name: str, salt: str) -> float:
+    """A number from 0 to 1 that depends on nothing but the name."""
+    return int.from_bytes(hashlib.sha256(f"{salt}/{name!a}".encode()).digest()[:8], "big") / 2**64
+
+
 def hold_out(samples: Sequence[Sample], share: float, salt: str) -> tuple[list[Sample], list[Sample]]:
     """Split by identity into (kept, held out), the same way on every machine.
 
     Ranking takes two identities and so does training, so a set with fewer than four is kept whole.
     """
-    names = sorted(identities_of(samples), key=lambda name: hashlib.sha256(f"{salt}/{name!a}".encode()).digest())
+    names = sorted(identities_of(samples), key=lambda name: _lot(name, salt))
     count = min(max(round(share * len(names)), 2), len(names) - 2) if share and len(names) >= 4 else 0
     held = set(names[:count])
     return [s for s in samples if s.identity not in held], [s for s in samples if s.identity in held]
+
+
+def split_off_test(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Each identity's own lot decides, so people who were trained on stay out of the test when the set grows."""
+    lots = [_lot(name, "test") for name in identities_of(samples)]
+    return hold_out(samples, max(sum(lot < _TEST_SHARE for lot in lots), 1) / max(len(lots), 1), "test")
+
+
+def marked(protocols: Sequence[Protocol], caveat: str) -> list[Protocol]:
+    """A caveat goes into the protocols' names, so that it stays with every figure."""
+    return [replace(p, name=f"{p.name} ({caveat})") if caveat else p for p in protocols]
+
+
+def overlap(train: Sequence[Sample], protocols: Sequence[Protocol]) -> str:
+    """The caveat for test identities that may have been trained on: their numbering may just start again."""
+    tested = {s.identity for p in protocols for s in (*p.trials[0].query, *p.trials[0].gallery)}
+    shared = len(tested.intersection(identities_of(train)))
+    return f"{shared} of {len(tested)} test identities are also named in training" if shared else ""
 
 
 def protocols_among(samples: Sequence[Sample]) -> list[Protocol]:

@@ -4,7 +4,21 @@ from pathlib import Path
 
 from reid_fast.data.dataset import Modality
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+IMAGE_SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".gif",
+    ".avif",
+    ".heic",
+    ".png",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".pgm",
+    ".ppm",
+}
 MODALITY_FOLDERS: dict[str, Modality] = {
     "visible": "visible",
     "rgb": "visible",

@@ -24,11 +24,13 @@ _MIN_IMAGES_FOR_THREADS = 16
 
 
 def decode(path: str | os.PathLike[str]) -> Pixels:
-    """Read a picture, upright, as RGB HxWx3 uint8 or as one-channel HxW uint8 or uint16."""
+    """Read a picture, upright, as RGB HxWx3 or one-channel HxW, in uint8 or uint16."""
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ReidError(f"{path} has more than {MAX_PIXELS:,} pixels. Crop the person out of it first.")
+            if image.mode in ("RGB", "RGBA") and ";16" in str(image.tile):  # Pillow would keep only the high byte
+                return _deep_colour(path)
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I") or image.mode == "F":
                 return _sensor_counts(np.asarray(image), path)
@@ -38,6 +40,13 @@ def decode(path: str | os.PathLike[str]) -> Pixels:
         raise ReidError(f"There is no file {path}. Check the path.") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ReidError(f"{path} cannot be read as an image ({error}). Replace or remove the file.") from error
+
+
+def _deep_colour(path: str | os.PathLike[str]) -> Pixels:
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+    if pixels is None:
+        raise OSError("its 16-bit data is damaged")
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
 def _sensor_counts(values: Pixels, path: str | os.PathLike[str]) -> Pixels:

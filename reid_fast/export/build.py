@@ -29,6 +29,7 @@ _SHARED_GRAPH = "model"
 _OUR_NAMES = {
     *(bundles.MANIFEST, bundles.REPORT, bundles.WEIGHTS, bundles.PROBES, bundles.KERNELS, deepstream.FOLDER),
     *(f"{name}{suffix}" for name in (_SHARED_GRAPH, *MODALITIES) for suffix in (".onnx", ".cpu.onnx")),
+    *(f"{deepstream.FOLDER}/{name}{suffix}" for name in MODALITIES for suffix in (".onnx", ".yml")),
 }
 
 
@@ -126,5 +127,6 @@ def _refuse_to_overwrite(out: Path) -> None:
     if not out.is_dir():
         raise ReidError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
     ours = _OUR_NAMES if (out / bundles.PROBES).exists() else set()
-    if others := sorted(path.name for path in out.iterdir() if path.name not in {*ours, ".DS_Store"}):
+    paths = [*out.iterdir(), *out.glob(f"{deepstream.FOLDER}/*")]
+    if others := sorted({path.relative_to(out).as_posix() for path in paths if path.name != ".DS_Store"} - ours):
         raise ReidError(f"{out} holds {others[0]}, which building there would delete. Choose another --out.")

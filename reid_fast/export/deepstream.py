@@ -15,6 +15,7 @@ from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.parity import Probes, compare
 
 FOLDER = "deepstream"
+_LUMA = (0.299, 0.587, 0.114)
 
 
 def write_deepstream(graph: gs.Graph, probes: Probes, max_batch: int, fp16: bool, bundle: Path) -> None:
@@ -24,7 +25,12 @@ def write_deepstream(graph: gs.Graph, probes: Probes, max_batch: int, fp16: bool
     pixels, (batch, height, width, _) = inputs[IMAGES], inputs[IMAGES].shape
     pixels.name, pixels.dtype = "pixels", np.dtype(np.float32)
     planar = gs.Variable(IMAGES, np.dtype(np.float32), [batch, 3, height, width])
-    graph.nodes.append(gs.Node("Transpose", "input/Transpose", {"perm": [0, 2, 3, 1]}, [planar], [pixels]))
+    source = planar
+    if modality == "infrared":  # as preprocessing does, in case the video is tinted
+        source = gs.Variable("grey", np.dtype(np.float32))
+        luma = gs.Constant("luma", np.tile(np.array(_LUMA, np.float32)[:, None, None], (3, 1, 1, 1)))
+        graph.nodes.append(gs.Node("Conv", "input/Conv", {}, [planar, luma], [source]))
+    graph.nodes.append(gs.Node("Transpose", "input/Transpose", {"perm": [0, 2, 3, 1]}, [source], [pixels]))
     if MODALITY in inputs:
         inputs[MODALITY].to_constant(np.array([MODALITIES.index(modality)], np.int32))
         inputs[MODALITY].name = "code"

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -20,9 +20,23 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def exact_float32() -> AbstractContextManager[None]:
-    """Stop cuDNN from rounding fp32 convolutions to TF32, which it does by default."""
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+@contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    """Change one of torch's switches for a while. `cudnn.flags` fails once a program has set `fp32_precision`."""
+    previous = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, previous)
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Keep fp32 from being rounded to TF32, as cuDNN does by default and as a program may have asked of cuBLAS."""
+    conv, matmul = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    with setting(conv, "fp32_precision", "ieee"), setting(matmul, "fp32_precision", "ieee"):
+        yield
 
 
 @contextmanager

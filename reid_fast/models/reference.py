@@ -1,6 +1,7 @@
 """A trained network as plain fp32 PyTorch: the yardstick for every engine."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ class Reference(Embedder):
     def descriptors(self, pixels: Pixels, codes: Codes) -> torch.Tensor:
         """Unit vectors that autograd can follow."""
         images = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2).float()
-        with exact_float32():
+        with exact_float32() if self.device.type == "cuda" else nullcontext():
             return F.normalize(self.network(images, torch.from_numpy(codes).to(self.device)).descriptor)
 
     def _forward(self, pixels: Pixels, codes: Codes) -> Vectors:

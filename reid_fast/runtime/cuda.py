@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from reid_fast.data.dataset import MODALITIES, Modality
 from reid_fast.data.preprocess import Color, Pixels
 from reid_fast.errors import OUT_OF_MEMORY, ReidError
 from reid_fast.kernels.crop import crop_into
+from reid_fast.models.devices import exact_float32, setting
 from reid_fast.models.factory import load_network
 from reid_fast.models.folded import Folded, fold
 from reid_fast.runtime.bundle import WEIGHTS, Bundle, Graph
@@ -36,6 +38,16 @@ def fold_bundle(bundle: Bundle, graph: Graph) -> Folded:
     return network.to(memory_format=torch.channels_last)
 
 
+def _as_tensor(frame: DeviceFrame) -> Tensor:
+    """torch refuses read-only arrays, though we only read, so it gets a description of our own."""
+    if min(frame.strides) < 0:
+        raise ReidError('The frame on the GPU is a reversed view. Pass it as it lies, with color="bgr" if need be.')
+    layout = {"shape": frame.shape, "strides": frame.strides, "data": (frame.pointer, False)}
+    return torch.as_tensor(
+        SimpleNamespace(__cuda_array_interface__={"typestr": "|u1", "version": 2, **layout}), device="cuda"
+    )
+
+
 class CudaRunner(Runner):
     """Records a CUDA graph the first time a batch size is used. Calls from several threads take turns."""
 
@@ -43,6 +55,9 @@ class CudaRunner(Runner):
 
     def __init__(self, bundle: Bundle, graph: Graph) -> None:
         self._max_batch, self._lock, self._stream = bundle.manifest.max_batch, threading.Lock(), torch.cuda.Stream()
+        # Nothing runs on this stream but recordings, so its cuBLAS workspace comes from the graphs' own pool.
+        # Any other workspace can be freed behind our back by torch.compile.
+        self._recorder = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
         self._recordings: dict[int, _Recording] = {}
         network = fold_bundle(bundle, graph)
@@ -74,7 +89,7 @@ class CudaRunner(Runner):
             if isinstance(frame, DeviceFrame):
                 with CAPTURING:
                     torch.cuda.synchronize()  # whichever stream wrote the frame has now finished
-                source = torch.as_tensor(frame.owner, device="cuda").reshape(frame.shape)
+                source = _as_tensor(frame)
             else:
                 region, rects = used_region(frame, rects)
                 source = torch.from_numpy(np.require(region, requirements=["C", "W"])).cuda()
@@ -95,10 +110,10 @@ class CudaRunner(Runner):
     def _record(self, bucket: int) -> _Recording:
         inputs = self._images[:bucket], self._codes[:bucket]
         graph = torch.cuda.CUDAGraph()
-        tuned = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
-        with CAPTURING, tuned, torch.autocast("cuda", enabled=False):
+        tuned = setting(torch.backends.cudnn, "benchmark", True)
+        with CAPTURING, tuned, exact_float32(), torch.autocast("cuda", enabled=False):
             for _ in range(_WARM_UP_RUNS):  # cuDNN picks algorithms; the kernels compile and check themselves
                 self._network(*inputs)
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self._pool, self._recorder, capture_error_mode="thread_local"):
                 output = self._network(*inputs)
         return _Recording(graph, output)

@@ -17,7 +17,6 @@ Rects = NDArray[np.int32]  # rows of x, y, width and height, inside the frame an
 class DeviceFrame:
     """A uint8 frame in GPU memory, as `__cuda_array_interface__` describes it."""
 
-    owner: Any
     pointer: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -32,7 +31,7 @@ class DeviceFrame:
             raise ReidError(f"A frame on the GPU has more than {MAX_PIXELS:,} pixels. Pass a part of it.")
         strides = tuple(interface.get("strides") or (int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))))
         axes = 3 if shape[2:] == (3,) else 2
-        return cls(array, interface["data"][0], shape[:axes], strides[:axes])
+        return cls(interface["data"][0], shape[:axes], strides[:axes])
 
     @property
     def ndim(self) -> int:

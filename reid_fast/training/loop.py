@@ -23,7 +23,7 @@ from reid_fast.data.layouts import read_dataset
 from reid_fast.data.preprocess import decode
 from reid_fast.errors import ReidError
 from reid_fast.evaluation.protocols import evaluate, matchable
-from reid_fast.models.devices import best_device
+from reid_fast.models.devices import best_device, setting
 from reid_fast.models.reference import Reference
 from reid_fast.progress import progress, say
 from reid_fast.storage import staged
@@ -127,6 +127,11 @@ def _digest(dataset: Dataset) -> str:
 
 
 def _continue(run: Run, trainer: Trainer, validation: list[Protocol]) -> None:
+    if not ranks.all_equal((trainer.done, repr(run.recipe), run.record.data_digest)):
+        raise ReidError(
+            "The processes differ in their step, recipe or data. Give every machine the same command and "
+            f"images and, to resume, a copy of {run.folder}."
+        )
     if ranks.leads():
         say(
             f"Training {run.folder} on {trainer.device} in {str(trainer.dtype).removeprefix('torch.')}: "
@@ -167,7 +172,7 @@ def _log_lines(trainer: Trainer, steps_per_validation: int) -> Iterator[dict[str
     status = ""
     with progress("Training", trainer.steps) as report:
         while trainer.done < trainer.steps:
-            with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            with setting(torch.backends.cudnn, "deterministic", True):
                 window.append(trainer.step())
             if ranks.leads():
                 report(trainer.done, status)

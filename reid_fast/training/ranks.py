@@ -71,6 +71,13 @@ class _Gather(torch.autograd.Function):
         return count() * gradient[rank() :: count()]
 
 
+def all_equal(value: object) -> bool:
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return all(other == value for other in values)
+
+
 def mean(value: Tensor) -> Tensor:
     if count() > 1:
         dist.all_reduce(value)

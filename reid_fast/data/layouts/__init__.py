@@ -7,10 +7,11 @@ from reid_fast.data.folders import subfolders
 from reid_fast.data.layouts import envi, llcm, market, own, prai, regdb, sysu, table
 from reid_fast.errors import ReidError
 
-_READERS = (sysu.read, regdb.read, llcm.read, market.read, prai.read, envi.read, own.read, table.read)
+_READERS = (sysu.read, regdb.read, llcm.read, market.read, prai.read, envi.read, table.read, own.read)
 _MAX_WRAPPING_FOLDERS = 3
 _EXPECTED = (
-    "Arrange the crops as [train|test]/{visible,infrared}/<identity>/*.jpg, list them in a CSV file, or unpack "
+    "Arrange the crops as [train|test]/{visible,infrared}/<identity>/*.jpg, list them in a CSV file "
+    "with the columns path, identity and modality, or unpack "
     "SYSU-MM01, RegDB, LLCM, Market-1501, PRAI-1581 or Matiwan Village there."
 )
 

@@ -26,6 +26,14 @@ def joined(folders: list[list[Sample]]) -> list[Sample]:
     return [sample for images in folders for sample in images]
 
 
+def incompleteness(folders: list[list[Sample]], identities: list[int], cameras: int) -> str:
+    """The caveat for a copy that lacks test identities or whole cameras."""
+    found = len({images[0].identity for images in folders}), len({images[0].camera for images in folders})
+    if found == (len(identities), cameras):
+        return ""
+    return f"incomplete copy: {found[0]} of {len(identities)} identities, {found[1]} of {cameras} cameras"
+
+
 def drawn_trials(query: list[Sample], folders: list[list[Sample]], shots: int) -> list[Trial]:
     """The draw that most papers use: Python's generator, seeded with the trial, picks from each folder in turn."""
     trials = []

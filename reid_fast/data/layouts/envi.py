@@ -5,14 +5,13 @@ import re
 import tempfile
 import warnings
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from reid_fast.data.dataset import Dataset
+from reid_fast.data.dataset import Dataset, marked, protocols_among
 from reid_fast.data.folders import entries
 from reid_fast.data.layouts import own
 from reid_fast.data.layouts.index import Locator
@@ -41,9 +40,9 @@ def read(root: Path, trial: int) -> Dataset | None:
         raise ReidError(f"The cube is {cubes[0].shape[:2]} and the label map {maps[0].shape[:2]}. Use a matching pair.")
     files = [path.resolve() for path in (*headers, *(Path(image.filename) for image in images))]
     key = hashlib.sha256(repr([(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]).encode())
-    blocks = own.read(cached_folder(f"blocks-{key.hexdigest()[:16]}", lambda to: _cut(cubes[0], maps[0], to)), trial)
-    assert blocks is not None
-    return replace(blocks, layout="envi")
+    blocks = cached_folder(f"blocks-{key.hexdigest()[:16]}", lambda folder: _cut(cubes[0], maps[0], folder))
+    train, test = (own.samples_in(path) if path.is_dir() else [] for path in (blocks / "train", blocks / "test"))
+    return Dataset(blocks, "envi", train, marked(protocols_among(test), "known classes, separate areas"))
 
 
 def open_envi(header: Path) -> Any:

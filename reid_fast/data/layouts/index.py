@@ -16,7 +16,13 @@ def read_text(path: Path) -> str:
 
 def fold_name(name: str) -> str:
     """A form in which names that look alike to a person are equal."""
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return unicodedata.normalize("NFC", name).strip().casefold().encode(errors="backslashreplace").decode()
+
+
+def fold_label(label: str) -> str:
+    """The same for an identity or a camera. Spreadsheets turn 0007 into 7 or 7.0, and all three are one."""
+    number = re.fullmatch(r"'?0*(\d+)(?:[.,]00?)?", label.strip())
+    return number[1].zfill(4) if number else fold_name(label)
 
 
 class Locator:

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from reid_fast.data.dataset import Dataset, Modality, Protocol, Sample
-from reid_fast.data.layouts.draws import camera_folders, drawn_trials, joined
+from reid_fast.data.dataset import Dataset, Modality, Protocol, Sample, marked
+from reid_fast.data.layouts.draws import camera_folders, drawn_trials, incompleteness, joined
 from reid_fast.data.layouts.index import Locator
 
 _SHORT: dict[Modality, str] = {"visible": "vis", "infrared": "nir"}
@@ -26,7 +26,8 @@ def read(root: Path, trial: int) -> Dataset | None:
         Protocol(f"LLCM, all {a} queries on a drawn {b} gallery", "llcm", drawn_trials(joined(test[a]), test[b], 1))
         for a, b in directions
     ]
-    return Dataset(root, "llcm", train, protocols)
+    caveat = incompleteness(test["visible"] + test["infrared"], tested, cameras=9)
+    return Dataset(root, "llcm", train, marked(protocols, caveat))
 
 
 def _camera(path: Path) -> int:

@@ -4,8 +4,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial
-from reid_fast.data.layouts.draws import TRIALS, camera_folders, drawn_trials, joined
+from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, marked
+from reid_fast.data.layouts.draws import TRIALS, camera_folders, drawn_trials, incompleteness, joined
 from reid_fast.data.layouts.index import Locator
 from reid_fast.errors import ReidError
 
@@ -25,7 +25,8 @@ def read(root: Path, trial: int) -> Dataset | None:
         files, "", trained, _INFRARED, "infrared"
     )
     tested = files.identities("exp/test_id.txt")
-    query = joined(camera_folders(files, "", tested, _INFRARED, "infrared"))
+    infrared = camera_folders(files, "", tested, _INFRARED, "infrared")
+    query = joined(infrared)
     visible = camera_folders(files, "", tested, _VISIBLE, "visible")
     if not query and not visible:
         return Dataset(root, "sysu-mm01", joined(train), [])
@@ -44,7 +45,8 @@ def read(root: Path, trial: int) -> Dataset | None:
                 Trial(query, joined([_permuted(f, permutations, t)[:shots] for f in folders])) for t in range(TRIALS)
             ]
             official_draws.append(Protocol(f"{name}, official draw", "sysu", trials))
-    return Dataset(root, "sysu-mm01", joined(train), python_draws + official_draws)
+    caveat = incompleteness(visible + infrared, tested, cameras=6)
+    return Dataset(root, "sysu-mm01", joined(train), marked(python_draws + official_draws, caveat))
 
 
 def _load_permutations(path: Path) -> Any:

@@ -6,20 +6,25 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from reid_fast.data.dataset import TEST_SHARE, Dataset, Protocol, Sample, Trial, hold_out, protocols_among
+from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, marked, overlap, protocols_among, split_off_test
 from reid_fast.data.folders import MODALITY_FOLDERS, entries
-from reid_fast.data.layouts.index import Locator, fold_name, read_text
+from reid_fast.data.layouts.index import Locator, fold_label, fold_name, read_text
 from reid_fast.errors import ReidError
 
 SUFFIXES = (".csv", ".tsv")
 _REQUIRED = ("path", "identity", "modality")
 _COLUMNS = (*_REQUIRED, "camera", "split")
+_ALIASES = dict.fromkeys(("cam", "camid", "cameraid"), "camera") | dict.fromkeys(
+    ("set", "subset", "partition"), "split"
+)
 _SPLITS = ("train", "test", "query", "gallery")
 _MAX_LINES_ABOVE_HEADER = 50
 
 
 def read(root: Path, trial: int) -> Dataset | None:
-    lists = [path for path in entries(root) if path.suffix.lower() in SUFFIXES]
+    """A CSV file with other columns is somebody's notes, and is passed over."""
+    tables = [path for path in entries(root) if path.suffix.lower() in SUFFIXES and path.is_file()]
+    lists = [path for path in tables if _header(io.StringIO(path.read_text("utf-8-sig", "replace")))]
     if len(lists) > 1:
         raise ReidError(f"{root} holds several lists: {', '.join(path.name for path in lists)}. Give one of them.")
     return read_list(lists[0]) if lists else None
@@ -41,51 +46,56 @@ def read_list(path: Path) -> Dataset:
         image = files.find(row["path"])
         if image is None or not image.is_file():
             raise ReidError(f"{where} names {row['path']!r}, which is not a file under {path.parent}. Correct it.")
-        camera = cameras.setdefault(_label(row["camera"]) if "camera" in row else str(image), len(cameras))
-        entry = split if "split" in row else "", Sample(image, _label(row["identity"]), modality, camera)
+        camera = cameras.setdefault(fold_label(row["camera"]) if "camera" in row else str(image), len(cameras))
+        entry = split if "split" in row else "", Sample(image, fold_label(row["identity"]), modality, camera)
         if seen.setdefault(image, (line, entry))[1] != entry:
             raise ReidError(f"{where} labels {row['path']} differently from line {seen[image][0]}. Delete one of them.")
 
     listed = sorted((entry for _, entry in seen.values()), key=lambda entry: entry[1].path)
     unsplit, train, test, query, gallery = ([s for at, s in listed if at == split] for split in ("", *_SPLITS))
     if unsplit:
-        train, test = hold_out(unsplit, TEST_SHARE, salt="test")
+        train, test = split_off_test(unsplit)
     if test and (query or gallery):
         raise ReidError(f"{path} mixes the split test with query and gallery. Use either one or the other two.")
     protocols = (
         [Protocol("listed queries", "market", [Trial(query, gallery)])] if query or gallery else protocols_among(test)
     )
-    return Dataset(path.parent, "csv", train, protocols)
+    return Dataset(path.parent, "csv", train, marked(protocols, overlap(train, protocols)))
 
 
-def _label(cell: str) -> str:
-    """Spreadsheets turn 0007 into 7 or 7.0, and all three name one person."""
-    number = re.fullmatch(r"'?0*(\d+)(?:[.,]00?)?", cell)
-    return number[1] if number else fold_name(cell)
+def _header(text: io.StringIO) -> tuple[int, str, list[str]] | None:
+    """The first line that names two of the required columns: its number, its separator and its names."""
+    for number in range(1, _MAX_LINES_ABOVE_HEADER + 2):
+        line = text.readline()[: csv.field_size_limit()].replace("\0", "")
+        for separator in ",;\t|":
+            names = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+            if len(set(names).intersection(_REQUIRED)) >= 2:
+                return number, separator, names
+    return None
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [_ALIASES.get(re.sub(r"[ _-]", "", name), name) for name in map(fold_name, cells)]
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """The lines below the header, which is the first line to name the columns and so shows the separator."""
     text = io.StringIO(read_text(path))
+    found = _header(text)
+    if found is None:
+        raise ReidError(f"{path} has no header. Start it with the line: path,identity,modality,camera")
+    above, separator, header = found
+    if absent := [name for name in _REQUIRED if name not in header]:
+        raise ReidError(f"{path} has no column named {absent[0]}. Add it, or rename the one that holds it.")
+    if twice := [name for name in _COLUMNS if header.count(name) > 1]:
+        raise ReidError(f"{path} has two columns for the {twice[0]}. Rename one.")
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
     try:
-        for above in range(_MAX_LINES_ABOVE_HEADER):
-            line = text.readline()
-            for separator in ",;\t|":
-                header = [
-                    fold_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                ]
-                if set(header).issuperset(_REQUIRED):
-                    if twice := [name for name in _COLUMNS if header.count(name) > 1]:
-                        raise ReidError(f"{path} has two columns named {twice[0]}. Rename one.")
-                    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
-                    for cells in reader:
-                        number = above + 1 + reader.line_num
-                        if any(cell.strip() for cell in cells[len(header) :]):
-                            raise ReidError(f"Line {number} of {path} has more cells than the header. Quote its path.")
-                        if any(cell.strip() for cell in cells) and list(map(fold_name, cells)) != header:
-                            padded = zip(header, [*cells, *[""] * len(header)], strict=False)
-                            yield number, {name: cell.strip() for name, cell in padded if name in _COLUMNS}
-                    return
+        for cells in reader:
+            number = above + reader.line_num
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise ReidError(f"Line {number} of {path} has more cells than the header. Quote its path.")
+            if any(cell.strip() for cell in cells) and _names(cells) != header:
+                padded = zip(header, [*cells, *[""] * len(header)], strict=False)
+                yield number, {name: cell.strip() for name, cell in padded if name in _COLUMNS}
     except csv.Error as error:
         raise ReidError(f"{path} is not valid CSV ({error}). Check its quotes.") from error
-    raise ReidError(f"{path} has no header. Start it with the line: path,identity,modality,camera")

@@ -57,7 +57,7 @@ class Cropper:
         staged = self._frame.host[: pixels.size].reshape(pixels.shape)
         staged[...] = pixels
         self._device.upload(self._frame.address, staged)
-        return DeviceFrame(None, self._frame.address, staged.shape, staged.strides)
+        return DeviceFrame(self._frame.address, staged.shape, staged.strides)
 
     def crop_into(self, images: Buffer, frame: DeviceFrame, rects: Rects, modality: Modality, color: Color) -> None:
         self._rects.send(rects)

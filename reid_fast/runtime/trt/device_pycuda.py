@@ -1,5 +1,6 @@
 """`Device` on pycuda, which has no CUDA graphs. `autoinit` would make a second context, so it is never used."""
 
+import functools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,12 @@ def _errors() -> Iterator[None]:
         raise cuda_failure(error) from error
 
 
+@functools.cache
+def _primary_context() -> Any:
+    """Kept for the life of the process: pycuda's `detach` would leave it pushed on the calling thread."""
+    return cu.Device(0).retain_primary_context()
+
+
 class PycudaDevice(Device):
     def __init__(self) -> None:
         with _errors():
@@ -30,7 +37,7 @@ class PycudaDevice(Device):
             gpu = cu.Device(0)
             major, minor = gpu.compute_capability()
             self.name, self.arch, self.driver = gpu.name(), 10 * major + minor, cu.get_driver_version()
-            self._context = gpu.retain_primary_context()
+            self._context = _primary_context()
         self._taken: dict[int, Any] = {}  # allocations by address
         self._modules: list[Any] = []
         with self.active():
@@ -89,4 +96,3 @@ class PycudaDevice(Device):
                 while self._taken:
                     self._taken.popitem()[1].free()
                 self._modules, self._stream = [], None
-            self._context.detach()

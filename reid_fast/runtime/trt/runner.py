@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -63,16 +64,24 @@ class TensorRTRunner(Runner):
         if not self.crops:
             say(f"{bundle.folder} has no crop kernel for this GPU, so boxes are cropped on the CPU. Build it again.")
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            if not self._release.alive:
+                raise ReidError("The model was closed while this call waited. Close it after the last call returns.")
+            with self._device.active():
+                yield
+
     def run(self, pixels: Pixels, codes: Codes) -> Vectors:
         ((_, bucket),) = buckets(len(pixels), self._max_batch)
-        with self._lock, self._device.active():
+        with self._turn():
             self._buffers[IMAGES].send(pixels)
             self._buffers[MODALITY].send(codes)
             return self._infer(bucket, len(pixels))
 
     def run_boxes(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:
         assert self._cropper is not None
-        with self._lock, self._device.active():
+        with self._turn():
             if isinstance(frame, DeviceFrame):
                 with CAPTURING:
                     self._device.wait_for_everything()  # whichever stream wrote the frame has now finished
