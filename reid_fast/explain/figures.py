@@ -81,7 +81,7 @@ def embedding_plot(samples: Sequence[Sample], vectors: Vectors) -> Figure:
 def pixel_alignment(pair: Sequence[Sample], cosines: Sequence[Pixels], size: Size) -> Figure:
     """Three pixels of the first pair in detail, and every pixel against every other over all the pairs."""
     height, width = cosines[0].shape[:2]
-    figure = Figure(figsize=(11, 4), layout="constrained")
+    figure = Figure(figsize=(11, 5), layout="compressed")
     source, *targets, matrix = figure.subplots(1, 5, width_ratios=[1, 1, 1, 1, 2.2])
     _show(source, pair[0], size)
     source.set_title(_label(pair[0]), fontsize=9)
