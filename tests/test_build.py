@@ -46,6 +46,10 @@ def test_a_bundle_holds_no_local_path(bundles, data):
         assert not any(text.encode() in content for text in (str(ROOT), str(data), "site-packages"))
 
 
+def test_every_file_is_as_readable_as_the_user_s_others(bundles, run):
+    assert len({path.stat().st_mode for path in (*bundles["fp16"].glob("*.*"), *run.glob("[!.]*"))}) == 1
+
+
 def test_the_report_covers_both_modalities_and_real_rounding(bundles):
     checks = json.loads((bundles["fp16"] / REPORT).read_text())["checks"]
     errors = {(check["engine"], check["inputs"]): check["distance_error"] for check in checks}

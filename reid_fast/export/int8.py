@@ -17,8 +17,8 @@ from reid_fast.progress import progress
 from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.parity import Probes
 
-# What the quantised activations may take off the mean cosine: a fifth of what parity allows.
-BUDGET = 0.002
+# What the quantised activations may take off the mean cosine. Parity allows more, but mAP starts to move.
+BUDGET = 0.0005
 _SWITCHES = "switches"
 
 

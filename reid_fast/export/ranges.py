@@ -23,13 +23,17 @@ def is_fp32(tensor: gs.Tensor) -> bool:
 
 def measure_ranges(graph: gs.Graph, probe_sets: Sequence[Probes]) -> Ranges:
     """The range of every float activation on these probes."""
-    names = [name for name, t in graph.tensors().items() if is_fp32(t) and isinstance(t, gs.Variable)]
-    model = to_model(graph)
-    del model.graph.output[:]
-    for name in names:
-        for op in ("ReduceMin", "ReduceMax"):
-            model.graph.node.append(helper.make_node(op, [name], [f"{name}/{op}"], keepdims=0))
-            model.graph.output.append(helper.make_tensor_value_info(f"{name}/{op}", TensorProto.FLOAT, []))
+    floats = {name for name, tensor in graph.tensors().items() if is_fp32(tensor)}
+    model, names = to_model(graph), []
+    nodes = list(model.graph.node)
+    del model.graph.node[:], model.graph.output[:]
+    for node in nodes:  # each tensor is measured as soon as it is made, so that it need not be kept
+        model.graph.node.append(node)
+        for name in sorted(floats.intersection(node.output)):
+            names.append(name)
+            for op in ("ReduceMin", "ReduceMax"):
+                model.graph.node.append(helper.make_node(op, [name], [f"{name}/{op}"], keepdims=0))
+                model.graph.output.append(helper.make_tensor_value_info(f"{name}/{op}", TensorProto.FLOAT, []))
     runner = CpuRunner(model, optimize=False)
     parts = [part for probes in probe_sets for part in probes.batches(_IMAGES_PER_PASS)]
     passes = np.array([runner.outputs(part.images, part.modality) for part in parts])

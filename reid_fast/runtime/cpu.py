@@ -35,7 +35,8 @@ class CpuRunner(Runner):
         options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, int8 sums saturate
         if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 0):
             options.intra_op_num_threads = len(os.sched_getaffinity(0))  # its default ignores taskset and cpusets
-        if not optimize:
+        if not optimize:  # run the nodes as they are written, and in that order
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         with _memory_errors():
             source = model if isinstance(model, str) else model.SerializeToString()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from reid_fast.data.dataset import MODALITIES, Modality
 from reid_fast.data.preprocess import Pixels
@@ -48,7 +48,7 @@ class Probes:
         return cls(**load_file(path))
 
     def save(self, path: Path) -> None:
-        save_file(vars(self), path)
+        path.write_bytes(save(vars(self)))  # save_file would make it readable by its owner alone
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> "Probes":
         return Probes(**{name: np.ascontiguousarray(array[rows]) for name, array in vars(self).items()})

@@ -193,3 +193,4 @@ def _validate(run: Run, trainer: Trainer, protocol: Protocol) -> dict[str, Any]:
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
     with staged(path) as draft:
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft)
+        shutil.copymode(path.with_name(runs.RECORD), draft)  # save_file ignores the umask
