@@ -10,8 +10,9 @@ BASE_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys.e
 demo: $(VENV)/.installed
 	$(BIN)/reid-fast demo $(if $(DATA),--data "$(DATA)")
 
+# One thread makes the seeded training in the tests come out the same on any number of cores.
 test: $(VENV)/.installed $(BASE)/.installed
-	REID_BASE_ENV=$(BASE) $(BIN)/pytest
+	OMP_NUM_THREADS=1 REID_BASE_ENV=$(BASE) $(BIN)/pytest
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
