@@ -22,7 +22,7 @@ def compiled_kernels() -> Path | None:
 
 
 def _compile(folder: Path) -> None:
-    say("Compiling the kernels for Orin, H100 and Thor.")
+    say("Compiling the kernels that travel with the bundle.")
     command = [sys.executable, "-m", "reid_fast.kernels.aot", str(folder)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:

@@ -16,6 +16,7 @@ from reid_fast.runtime.compiled import ABI, ARCHITECTURES, INDEX, Image, Index
 from reid_fast.storage import staged, write_record
 
 _PTX_FOR_CUDA_12_6 = 85  # JetPack 6 refuses anything newer
+_THOR = 110
 _UNIT_STRIDES = ("_d", "_c", "theta_m", "infrared_b")  # the launcher's tensors are dense, channels innermost
 _FIXED_TYPES = {"alpha": "fp32", "infrared": "i32", "rects": "i32"}
 
@@ -53,6 +54,14 @@ def _is_pointer(kernel: Any, argument: str) -> bool:
     return bool(names.index(argument) < next(place for place, name in enumerate(names) if name.isupper()))
 
 
+def default_architectures() -> list[int]:
+    """Triton 3.6's ptxas is older than Thor, whose driver then compiles the PTX."""
+    import triton
+
+    has_cuda_13 = int(triton.knobs.nvidia.ptxas_blackwell.version.split(".")[0]) >= 13
+    return [arch for arch in ARCHITECTURES if arch < _THOR or has_cuda_13]
+
+
 def compile_all(folder: Path, architectures: list[int]) -> None:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -85,4 +94,4 @@ if __name__ == "__main__":
     target = Path(sys.argv[1])
     if target.exists() and any(target.iterdir()) and not (target / INDEX).exists():
         sys.exit(f"Error: {target} holds other files. Choose a new folder.")
-    compile_all(target, [int(arch) for arch in sys.argv[2:]] or list(ARCHITECTURES))
+    compile_all(target, [int(arch) for arch in sys.argv[2:]] or default_architectures())

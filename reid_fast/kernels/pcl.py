@@ -16,6 +16,7 @@ from reid_fast.kernels.support import Float, Int, Pointer, Tile, check_on_first_
 
 BLOCK_N, BLOCK_C, BLOCK_OUT = 32, 32, 64
 NORM_FLOOR = 1e-6
+_ALL_REGISTERS = 255  # left to itself, ptxas spills a few registers to gain occupancy
 
 
 def pcl_reference(q: Tensor, p: Tensor, eps: float) -> Tensor:
@@ -128,7 +129,7 @@ def _forward(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     loss, log_mass = _outputs(q, p, eps)
     launch(
         _forward_kernel, (B, -(-N // BLOCK_N)), q, p, loss, log_mass, N, C, *q.stride(), *p.stride(),
-        1 / eps, NORM_FLOOR, BLOCK_N, BLOCK_C, _precision(q, p),
+        1 / eps, NORM_FLOOR, BLOCK_N, BLOCK_C, _precision(q, p), maxnreg=_ALL_REGISTERS,
     )  # fmt: skip
     return loss, log_mass
 
@@ -146,7 +147,7 @@ def _backward(g: Tensor, q: Tensor, p: Tensor, log_mass: Tensor, eps: float) -> 
             _backward_kernel, (B, -(-N // BLOCK_N), -(-C // BLOCK_OUT)), a, b, g, log_mass, da, N, C,
             *a.stride(), *b.stride(), *g.stride(), 1 / eps, NORM_FLOOR,
             a_is_q, BLOCK_N, BLOCK_C, BLOCK_OUT, _precision(q, p),
-            num_stages=1, maxnreg=255,  # left to itself, ptxas spills a few registers to gain occupancy
+            num_stages=1, maxnreg=_ALL_REGISTERS,
         )  # fmt: skip
     return dq, dp
 
