@@ -55,7 +55,7 @@ class MDA(nn.Module):
 
     def forward(self, c: Tensor, modality: Tensor) -> Tensor:
         """c' (B, D) and modality codes (B,) give c'' (B, D)."""
-        partner = self._training_partner(c, modality) if self.training else self.running_mean[1 - modality]
+        partner = self._training_partner(c, modality) if self.training else self.running_mean[1 - modality.long()]
         return self.operation(c, partner.to(c.dtype), modality, self.W.weight, self.W.bias, self.Q)
 
     def _training_partner(self, c: Tensor, modality: Tensor) -> Tensor:
