@@ -18,6 +18,7 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # TrackEval asks for an OpenCV that would overwrite ours, and needs neither that nor its other pins here.
 bench: $(VENV)/.installed

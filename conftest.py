@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from reid_fast.runtime.backends import has_gpu
+from reid_fast.core.cuda import has_gpu
 
 if not has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined

@@ -6,10 +6,10 @@ import pytest
 
 from bench import tables
 from bench.subject import Subject
-from reid_fast.runtime.backends import has_gpu
+from reid_fast.core.cuda import has_gpu
+from reid_fast.formats.recipe_files import load_recipe
+from reid_fast.formats.run import Run
 from reid_fast.training.loop import train
-from reid_fast.training.recipe_files import load_recipe
-from reid_fast.training.run import Run
 
 TABLES = {}
 

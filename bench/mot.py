@@ -7,7 +7,7 @@ import numpy as np
 
 import reid_fast
 from reid_fast.onboard.detection.mot import MotFile
-from reid_fast.onboard.motion import Association, CameraMotion
+from reid_fast.onboard.tracking.motion import Association, CameraMotion
 from reid_fast.onboard.video.sources import find_source
 
 

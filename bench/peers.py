@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from reid_fast.export.trace import trace
+from reid_fast.formats.bundle import IMAGES, MODALITY
 from reid_fast.models.tfcnet import TFCNet
-from reid_fast.runtime.bundle import IMAGES, MODALITY
 from reid_fast.runtime.openvino import import_openvino
 
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator
 
 from bench import tables
-from reid_fast.storage import staged
+from reid_fast.core.files import staged
 
 DOCS = Path(__file__).parent.parent / "docs"
 FRONTIER = "Accuracy against latency"

@@ -4,11 +4,11 @@ import time
 from functools import cached_property
 
 import reid_fast
+from reid_fast.core.types import modality_codes
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.preprocess import preprocess_batch
 from reid_fast.evaluation.protocols import samples_of, score
 from reid_fast.export.build import Options, build_bundle
-from reid_fast.runtime.embedder import modality_codes
 from reid_fast.runtime.parity import Probes
 
 

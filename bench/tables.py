@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from reid_fast.core.files import staged
 from reid_fast.runtime import processor
-from reid_fast.storage import staged
 
 FILE = Path(__file__).parent / "results" / "latest.json"
 

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.peers import Stock
+from reid_fast.formats.networks import CONFIGS
 from reid_fast.kernels import mda, nca, norm, resize
-from reid_fast.models.config import CONFIGS
 from reid_fast.models.factory import create_network
 from reid_fast.models.folded import fold, fusion
 from reid_fast.models.operations import PLAIN, Operations

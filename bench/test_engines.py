@@ -14,11 +14,11 @@ from bench import peers
 from bench.report import FRONTIER
 from bench.timing import race
 from reid_fast.export.fp16 import emulated
-from reid_fast.models.config import EdgeConfig, HFFConfig
+from reid_fast.formats.bundle import Bundle
+from reid_fast.formats.networks import EdgeConfig, HFFConfig
 from reid_fast.models.devices import setting
 from reid_fast.models.hff import HFF
 from reid_fast.runtime import backends
-from reid_fast.runtime.bundle import Bundle
 from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.cpu_choice import RUNTIMES, chosen_runtime
 from reid_fast.runtime.parity import compare, stored_probes

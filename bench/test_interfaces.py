@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from bench.timing import race
+from reid_fast.core.types import modality_codes
 from reid_fast.data.clip import generated_clip
 from reid_fast.data.preprocess import decode, preprocess_batch
 from reid_fast.evaluation.protocols import samples_of
 from reid_fast.onboard.video.outputs import VideoWriter
-from reid_fast.runtime.embedder import modality_codes
 
 FRAMES = 300
 

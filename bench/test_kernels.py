@@ -8,13 +8,13 @@ import torch
 from bench.timing import race
 from reid_fast.data.generated import generated_set
 from reid_fast.data.layouts import read_dataset
+from reid_fast.formats.recipe_files import load_recipe
 from reid_fast.kernels.mda import mda, mda_reference
 from reid_fast.kernels.nca import nca, nca_reference
 from reid_fast.kernels.pcl import pcl, pcl_reference
 from reid_fast.kernels.resize import resize_add, resize_add_reference, resize_concat, resize_concat_reference
 from reid_fast.kernels.support import worst_error
 from reid_fast.runtime.fastest import replay_time
-from reid_fast.training.recipe_files import load_recipe
 from reid_fast.training.replay import EAGER_STEPS
 from reid_fast.training.trainer import Trainer
 

@@ -8,10 +8,10 @@ from torchvision import transforms
 from bench.timing import race
 from reid_fast.data.generated import generated_set
 from reid_fast.data.layouts import read_dataset
+from reid_fast.formats.recipe_files import load_recipe
 from reid_fast.models.pretrained import MEAN, STD
 from reid_fast.training.augment import augment
 from reid_fast.training.batches import PairSampler, decode_once
-from reid_fast.training.recipe_files import load_recipe
 
 
 @pytest.fixture

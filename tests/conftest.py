@@ -8,10 +8,10 @@ import pytest
 from hypothesis import settings
 
 from reid_fast.cli import main
+from reid_fast.core.files import cache_folder, cached_folder, staged
 from reid_fast.data.generated import write_generated
 from reid_fast.export.build import Options, build_bundle
 from reid_fast.export.kernels import compiled_kernels
-from reid_fast.storage import cache_folder, cached_folder, staged
 from reid_fast.training.loop import train
 from tests.helpers import ROOT, environment, lively_network, run_with, tiny_recipe
 
@@ -21,11 +21,15 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """One for all the workers of a parallel run, so that what is slow to make is made once."""
+    """One for all the workers of a parallel run, so that what is slow to make is made once.
+
+    REID_TEST_CACHE names a folder in which the test runs and bundles outlast the session.
+    """
     base = tmp_path_factory.getbasetemp()
+    fresh = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache_folder().parent / "huggingface")))
-        patch.setenv("XDG_CACHE_HOME", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
+        patch.setenv("XDG_CACHE_HOME", os.environ.get("REID_TEST_CACHE", str(fresh)))
         yield
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from reid_fast.data.dataset import MODALITIES
-from reid_fast.runtime.embedder import Embedder
-from reid_fast.runtime.thresholds import Calibration, Pair, Tail
+from reid_fast.core.types import MODALITIES
+from reid_fast.embedder import Embedder
+from reid_fast.formats.calibration import Calibration, Pair, Tail
 
 COLOURS = {"red": (250, 10, 10), "green": (10, 250, 10), "blue": (10, 10, 250), "pink": (250, 10, 250)}
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from reid_fast.data.dataset import MODALITIES
+from reid_fast.core.types import MODALITIES
+from reid_fast.formats.recipe_files import load_recipe
+from reid_fast.formats.run import WEIGHTS
 from reid_fast.models.factory import create_network
-from reid_fast.training.recipe_files import load_recipe
-from reid_fast.training.run import WEIGHTS
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.toml"

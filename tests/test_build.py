@@ -10,8 +10,8 @@ import reid_fast
 from reid_fast import ReidError
 from reid_fast.export import fp16, int8, portable
 from reid_fast.export.build import Options, build_bundle
+from reid_fast.formats.bundle import REPORT, Bundle
 from reid_fast.kernels import nca
-from reid_fast.runtime.bundle import REPORT, Bundle
 from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.cuda import fold_bundle
 from reid_fast.runtime.parity import Probes, compare, stored_probes

@@ -3,7 +3,7 @@ import pytest
 
 from reid_fast import ReidError
 from reid_fast.evaluation.calibration import _pair
-from reid_fast.runtime.thresholds import Calibration
+from reid_fast.formats.calibration import Calibration
 
 
 def people(count, pictures, rng):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from reid_fast.training.run import WEIGHTS
+from reid_fast.formats.run import WEIGHTS
 from tests.helpers import ROOT, TINY, each_network, python
 
 

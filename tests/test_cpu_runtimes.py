@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import reid_fast
+from reid_fast.formats.bundle import Bundle
 from reid_fast.runtime import cpu_choice, processor
 from reid_fast.runtime.backends import build_engine
-from reid_fast.runtime.bundle import Bundle
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.parity import require_parity, stored_probes
 from tests.helpers import each_network, python

@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
+from reid_fast.formats.recipe_files import EXPERIMENTS, load_experiment, load_recipe
+from reid_fast.formats.run import WEIGHTS
 from reid_fast.models.factory import create_network
-from reid_fast.training.recipe_files import EXPERIMENTS, load_experiment, load_recipe
-from reid_fast.training.run import WEIGHTS
 from tests.helpers import ROOT, TINY
 from tests.test_benchmark_layouts import regdb_tree
 

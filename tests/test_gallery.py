@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from reid_fast import Gallery, ReidError
-from reid_fast.onboard.index import GEMM, Index
+from reid_fast.onboard.gallery.index import GEMM, Index
 from tests.doubles import ColourModel, calibration, patch
 from tests.helpers import ROOT, environment, python
 
@@ -191,12 +191,12 @@ def test_migration_is_whole_or_not_at_all(gallery):
         gallery.add("late", RED, "visible")
 
 
-def test_a_gallery_that_outgrows_its_calibration_accepts_nobody(gallery, capsys):
+def test_a_gallery_that_outgrows_its_calibration_accepts_nobody(gallery, caplog):
     gallery.set_calibration(calibration(comparisons=250))
     assert gallery.search(RED, "visible")[0][0].accepted
     gallery.add("blue", BLUE, "visible")
     assert not gallery.search(RED, "visible")[0][0].accepted
-    assert "with 3 enrolled: the lowest is 1.2%" in capsys.readouterr().err
+    assert "with 3 enrolled: the lowest is 1.2%" in caplog.text
 
 
 def test_a_stored_gallery_of_format_1_opens_whole(tmp_path):

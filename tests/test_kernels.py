@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from reid_fast.core.errors import ReidError
 from reid_fast.data.preprocess import preprocess
-from reid_fast.errors import ReidError
 from reid_fast.kernels import crop, mda, nca, pcl, resize, support
 from reid_fast.kernels.support import TOLERANCE, worst_error
 from tests.helpers import DEVICE

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from reid_fast import ReidError
+from reid_fast.formats.networks import HFFConfig
 from reid_fast.kernels import mda, nca, support
 from reid_fast.kernels.pcl import pcl_reference
-from reid_fast.models.config import HFFConfig
 from reid_fast.models.devices import exact_float32
 from reid_fast.models.folded import fold
 from reid_fast.models.hff import HFF, MDA

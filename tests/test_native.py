@@ -15,8 +15,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from reid_fast.export.kernels import compiled_kernels
+from reid_fast.formats.bundle import Bundle
 from reid_fast.models.operations import PLAIN
-from reid_fast.runtime.bundle import Bundle
 from reid_fast.runtime.parity import compare, stored_probes
 from reid_fast.runtime.trt.plugins import LIBRARY
 from reid_fast.runtime.trt.swap import DOMAIN, with_plugins

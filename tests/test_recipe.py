@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from reid_fast import ReidError
-from reid_fast.models.config import CONFIGS
-from reid_fast.training.recipe_files import BUILT_IN, default_settings, load_recipe
+from reid_fast.formats.networks import CONFIGS
+from reid_fast.formats.recipe_files import BUILT_IN, default_settings, load_recipe
 from tests.helpers import ROOT
 
 

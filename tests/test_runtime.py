@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import reid_fast
 from reid_fast import ReidError
 from reid_fast.data.preprocess import decode
+from reid_fast.formats.bundle import MANIFEST, PROBES, WEIGHTS, Bundle
 from reid_fast.runtime import backends
-from reid_fast.runtime.bundle import MANIFEST, PROBES, WEIGHTS, Bundle
 from reid_fast.runtime.engine import buckets
 from reid_fast.runtime.parity import TOLERANCES, stored_probes
 from tests.helpers import each_network, python
@@ -178,10 +178,11 @@ def test_a_bundle_from_a_later_version(bundles, tmp_path):
         reid_fast.load(path.parent)
 
 
-def test_without_a_gpu_auto_says_cpu_and_a_named_back_end_fails(bundles, monkeypatch, capsys):
+def test_without_a_gpu_auto_says_cpu_and_a_named_back_end_fails(bundles, monkeypatch, caplog):
+    caplog.set_level("INFO")
     monkeypatch.setattr(backends, "has_gpu", lambda: False)
     assert reid_fast.load(bundles["fp16"]).backend == "cpu"
-    assert "cpu back end" in capsys.readouterr().err
+    assert "cpu back end" in caplog.text
     for backend, cause in (("cuda", "no NVIDIA GPU"), ("tensorrt", "no NVIDIA GPU"), ("gpu", "no back end")):
         with pytest.raises(ReidError, match=cause):
             reid_fast.load(bundles["fp16"], backend)

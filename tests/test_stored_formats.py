@@ -14,9 +14,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import reid_fast
-from reid_fast.runtime.bundle import FORMAT, MANIFEST, Manifest
-from reid_fast.storage import read_record
-from reid_fast.training.run import WEIGHTS, Run
+from reid_fast.core.files import read_record
+from reid_fast.formats.bundle import FORMAT, MANIFEST, Manifest
+from reid_fast.formats.run import WEIGHTS, Run
 from tests.helpers import ROOT
 
 each_release = pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").glob("*-?")), ids=lambda p: p.name)

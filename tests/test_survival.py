@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from reid_fast.training.run import METRICS, RECORD, STATE, WEIGHTS
+from reid_fast.formats.run import METRICS, RECORD, STATE, WEIGHTS
 from tests.helpers import RECIPES, ROOT, each_network, environment, python
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 import reid_fast
 from reid_fast import ReidError
-from reid_fast.data.dataset import MODALITIES
+from reid_fast.core.types import MODALITIES
 from reid_fast.data.generated import write_generated
 from reid_fast.data.layouts import read_dataset
 from reid_fast.evaluation.protocols import evaluate
 from reid_fast.export import portable
+from reid_fast.formats.networks import TFCNetConfig
 from reid_fast.kernels import resize, support
-from reid_fast.models.config import TFCNetConfig
 from reid_fast.models.devices import exact_float32
 from reid_fast.models.folded import fold
 from reid_fast.models.tfcnet import TFCNet

@@ -18,15 +18,15 @@ from reid_fast.data.dataset import Sample, identities_of
 from reid_fast.data.generated import write_generated
 from reid_fast.data.layouts import read_dataset
 from reid_fast.evaluation.protocols import evaluate
+from reid_fast.formats.recipe import Augment, Batch, Schedule
+from reid_fast.formats.run import METRICS, STATE, WEIGHTS, Aids, Run, exclusive
 from reid_fast.models.devices import setting
 from reid_fast.models.hff import HFF
 from reid_fast.models.reference import Reference
 from reid_fast.training import loop
 from reid_fast.training.augment import _swap_low_frequencies, augment
 from reid_fast.training.batches import PairSampler
-from reid_fast.training.recipe import Augment, Batch, Schedule
 from reid_fast.training.replay import EAGER_STEPS
-from reid_fast.training.run import METRICS, STATE, WEIGHTS, Aids, Run, exclusive
 from reid_fast.training.trainer import Trainer, rate_factor
 from tests.helpers import RECIPES, TINY, each_network, tiny_recipe
 

@@ -75,14 +75,14 @@ def test_16_bit_video_keeps_its_counts(tmp_path):
     np.testing.assert_array_equal([frame[2] for frame in frames], counts)
 
 
-def test_a_damaged_frame_is_skipped_and_keeps_its_number(clip, capsys):
+def test_a_damaged_frame_is_skipped_and_keeps_its_number(clip, caplog):
     with av.open(clip) as container:
         place = [packet.pos for packet in container.demux()][4]
     with Path(clip).open("r+b") as file:
         file.seek(place)
         file.write(b"\xff" * 8)
     frames = read(f"file://{clip}")
-    assert (len(frames), frames[-1][:2], "damaged" in capsys.readouterr().err) == (7, (8, 0.28), True)
+    assert (len(frames), frames[-1][:2], "damaged" in caplog.text) == (7, (8, 0.28), True)
 
 
 def test_a_tag_that_is_not_utf_8_is_no_obstacle(clip):
@@ -98,14 +98,14 @@ def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
     assert [(time, pixels[0, 0]) for _, time, pixels in read(tmp_path, fps=2)] == [(0, 9), (0.5, 10), (1, 100)]
 
 
-def test_a_slow_reader_gets_the_newest_frames_across_a_lost_connection(stream, capsys):
+def test_a_slow_reader_gets_the_newest_frames_across_a_lost_connection(stream, caplog):
     numbers = []
     with closing(newest_frames(find_source(stream), threading.Event())) as frames:
         while not numbers or numbers[-1] < 60:
             numbers.append(next(frames).number)
             time.sleep(0.2)
     assert (numbers, len(numbers) < 30) == (sorted(set(numbers)), True)
-    assert "was lost after frame 40. Reconnecting." in capsys.readouterr().err
+    assert "was lost after frame 40. Reconnecting." in caplog.text
 
 
 def test_a_source_that_never_answers_is_an_error_without_its_password():

@@ -8,6 +8,7 @@ import typer
 from reid_fast.cli import gallery
 from reid_fast.cli.build import build
 from reid_fast.cli.check import check
+from reid_fast.cli.console import showing_messages
 from reid_fast.cli.data import data
 from reid_fast.cli.demo import demo
 from reid_fast.cli.detector import detector
@@ -18,7 +19,7 @@ from reid_fast.cli.options import Command
 from reid_fast.cli.search import search
 from reid_fast.cli.track import track
 from reid_fast.cli.train import train
-from reid_fast.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
 
 _COMMANDS: tuple[Command, ...] = (
     data,
@@ -62,7 +63,8 @@ def main(only: str | None = None) -> None:
     if only is None:
         app.add_typer(_app("Enrol, list and erase people, and set the threshold.", gallery.COMMANDS), name="gallery")
     try:
-        app()
+        with showing_messages():
+            app()
     except ReidError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:

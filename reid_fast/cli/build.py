@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from reid_fast.cli.options import Backend, BackendName
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def default_bundle(model: Path, precision: str) -> Path:
@@ -26,10 +26,10 @@ def build(
     deepstream: Annotated[bool, Option("--deepstream", help="Add the files for DeepStream's tracker.")] = False,
 ) -> None:
     """Build a bundle from a run, or finish a bundle on this device. Both check parity."""
+    from reid_fast.formats.bundle import Bundle, Precision, is_bundle
+    from reid_fast.formats.run import newest_run
     from reid_fast.runtime.backends import build_engine, choose
-    from reid_fast.runtime.bundle import Bundle, Precision, is_bundle
     from reid_fast.runtime.parity import stored_probes
-    from reid_fast.training.run import newest_run
 
     if fp16 and int8:
         raise ReidError("--fp16 and --int8 are alternatives. Give one: an int8 bundle has its other layers in fp16.")

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from reid_fast.cli.options import Backend, BackendName, Json, ModalityName
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def check(
@@ -23,7 +23,7 @@ def check(
     """On the target device: verify a bundle, build its engine if need be, check parity and measure latency."""
     import msgspec
 
-    from reid_fast.runtime.bundle import Bundle
+    from reid_fast.formats.bundle import Bundle
     from reid_fast.runtime.check import check_bundle, versions
 
     found = versions()

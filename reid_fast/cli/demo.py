@@ -23,8 +23,8 @@ def demo(
     from reid_fast.evaluation.protocols import require_matchable, samples_of
     from reid_fast.evaluation.search import search
     from reid_fast.evaluation.sheet import draw_sheet
+    from reid_fast.formats.run import new_folder
     from reid_fast.onboard.demo import track_generated_clip
-    from reid_fast.training.run import new_folder
 
     dataset = read_dataset(data or generated_set())
     require_matchable(dataset.protocols)

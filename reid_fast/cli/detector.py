@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def detector(

@@ -9,7 +9,7 @@ from typer import Option
 
 import reid_fast
 from reid_fast.cli.options import Backend, BackendName, Json, Model
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def evaluate(

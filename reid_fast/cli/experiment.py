@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from reid_fast.cli.options import Json, Settings, Steps, overrides_of
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def experiment(
@@ -27,7 +27,7 @@ def experiment(
     """Train and score a family of recipes, and print the table. Run it again to continue."""
     from msgspec.structs import replace
 
-    from reid_fast.training.recipe_files import EXPERIMENTS, load_experiment
+    from reid_fast.formats.recipe_files import EXPERIMENTS, load_experiment
 
     if name is None:
         for path in sorted(EXPERIMENTS.glob("*.toml")):
@@ -37,10 +37,10 @@ def experiment(
     if data is None:
         raise ReidError("An experiment needs a data set. Give one with --data.")
 
+    from reid_fast.formats.run import RUNS
     from reid_fast.models.devices import keep_freed_memory
     from reid_fast.training import ranks
     from reid_fast.training.experiment import FIGURES, run_experiment
-    from reid_fast.training.run import RUNS
 
     keep_freed_memory()
     out = out or RUNS / f"{Path(name).stem}-{data.resolve().stem}"

@@ -17,7 +17,7 @@ def explain(
     from reid_fast.data.layouts import read_dataset
     from reid_fast.explain.report import write_pictures
     from reid_fast.models.devices import best_device
-    from reid_fast.training.trained import Trained
+    from reid_fast.models.trained import Trained
 
     trained = Trained.open(model)
     dataset = read_dataset(data, trained.trial)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import reid_fast
 from reid_fast.cli.options import Backend, BackendName, BlackHot, Command, Json, ModalityName, color_of, modality_of
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 File = Annotated[Path, Argument(help="The gallery.")]
 Name = Annotated[str, Argument(help="The person.")]
@@ -70,9 +70,10 @@ def calibrate(
     from msgspec.structs import replace
 
     from reid_fast.data.layouts import read_dataset
+    from reid_fast.data.runs import data_of, validation_samples
     from reid_fast.evaluation import calibration as calibrating
     from reid_fast.evaluation.protocols import samples_of
-    from reid_fast.training.run import Run, has_started
+    from reid_fast.formats.run import Run, has_started
 
     if not 0 < rate < 1:
         raise ReidError(f"A false-match rate is between 0 and 1, not {rate}. Write 1% as 0.01.")
@@ -84,7 +85,8 @@ def calibrate(
             calibration = calibrating.calibrate(embedder, samples, rate)
         elif has_started(model):
             run = Run.open(model)
-            calibration = calibrating.calibrate(embedder, run.held_out(read_dataset(run.data, embedder.trial)), rate)
+            samples = validation_samples(run, read_dataset(data_of(run), embedder.trial))
+            calibration = calibrating.calibrate(embedder, samples, rate)
         elif stored := embedder.calibration():
             calibration = replace(stored, rate=rate)
         else:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from reid_fast.data.dataset import Modality
-    from reid_fast.data.preprocess import Color
+    from reid_fast.core.types import Color, Modality
 
 
 class BackendName(str, Enum):

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import reid_fast
 from reid_fast.cli.options import Backend, BackendName, BlackHot, Json, ModalityName, Model, color_of, modality_of
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def search(

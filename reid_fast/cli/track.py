@@ -1,5 +1,6 @@
 """`reid-fast track`."""
 
+import logging
 import signal
 import sys
 import threading
@@ -12,8 +13,9 @@ from typer import Argument, Option
 
 import reid_fast
 from reid_fast.cli.options import Backend, BackendName, BlackHot, ModalityName, Model, color_of, modality_of
-from reid_fast.errors import ReidError
-from reid_fast.progress import say
+from reid_fast.core.errors import ReidError
+
+logger = logging.getLogger(__name__)
 
 
 def track(
@@ -47,7 +49,7 @@ def track(
     embedder = reid_fast.load(model, backend.value)
     known = reid_fast.Gallery(gallery, embedder, create=False) if gallery else None
     if known and not known.calibration:
-        say(f"{gallery} has no threshold, so tracks get scores and no names. Set one with: reid-fast gallery calibrate")
+        logger.warning(f"{gallery} has no threshold, so tracks get no names. Run: reid-fast gallery calibrate")
     detect: Detect
     if detector:
         from reid_fast.onboard.detection.detector import Detector
@@ -60,12 +62,16 @@ def track(
     tracker, outputs = reid_fast.Tracker(embedder, known, min_score, memory), Outputs(sys.stdout, mot, video)
     with _stopping() as stop:
         summary = follow(opened, detect, tracker, outputs, modality_of(modality, black_hot), color, stop)
-    say(f"Tracked {summary.frames:,} frames" + (f" and dropped {summary.dropped:,}." if summary.dropped else "."))
+    logger.info(
+        f"Tracked {summary.frames:,} frames" + (f" and dropped {summary.dropped:,}." if summary.dropped else ".")
+    )
     if isinstance(detect, MotFile) and detect.last_frame > summary.frames + summary.dropped and not stop.is_set():
-        say(f"{detections} goes on to frame {detect.last_frame:,}. Check that the video is whole and its own.")
-    say(f"{'stage':<16}{'p50 ms':>9}{'p99 ms':>9}")
+        logger.warning(
+            f"{detections} goes on to frame {detect.last_frame:,}. Check that the video is whole and its own."
+        )
+    logger.info(f"{'stage':<16}{'p50 ms':>9}{'p99 ms':>9}")
     for stage, (p50, p99) in summary.milliseconds.items():
-        say(f"{stage:<16}{p50:>9.2f}{p99:>9.2f}")
+        logger.info(f"{stage:<16}{p50:>9.2f}{p99:>9.2f}")
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:

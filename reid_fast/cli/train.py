@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from reid_fast.cli.options import Settings, Steps, overrides_of
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def train(
@@ -24,8 +24,8 @@ def train(
     finetune: Annotated[Path | None, Option(help="Start from this run's weights and recipe.")] = None,
 ) -> None:
     """Train a model, and print its run's folder."""
-    from reid_fast.training import run as runs
-    from reid_fast.training.recipe_files import load_recipe
+    from reid_fast.formats import run as runs
+    from reid_fast.formats.recipe_files import load_recipe
 
     if resume:
         out = out or runs.newest_run(finished=False)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import cv2
 import numpy as np
 
-from reid_fast.data.dataset import Modality
-from reid_fast.data.preprocess import Pixels, preprocess
+from reid_fast.core.types import Modality, Pixels
+from reid_fast.data.preprocess import preprocess
 
 SIZE = (480, 768)
 _PERSON = (128, 64)

@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-Modality = Literal["visible", "infrared"]
-Rule = Literal["market", "sysu", "llcm", "regdb"]
+from reid_fast.core.types import MODALITIES, Modality
 
-# A modality's position here is its code in tensors and in the ONNX input.
-MODALITIES: tuple[Modality, ...] = ("visible", "infrared")
-VISIBLE, INFRARED = 0, 1
+Rule = Literal["market", "sysu", "llcm", "regdb"]
 
 _TEST_SHARE = 0.25  # of the identities, where a set comes with no split
 

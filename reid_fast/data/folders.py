@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from reid_fast.data.dataset import Modality
+from reid_fast.core.types import Modality
 
 IMAGE_SUFFIXES = {
     ".jpg",

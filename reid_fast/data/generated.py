@@ -11,9 +11,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from reid_fast.data.dataset import MODALITIES, Modality
-from reid_fast.data.preprocess import Pixels
-from reid_fast.storage import cached_folder, staged
+from reid_fast.core.files import cached_folder, staged
+from reid_fast.core.types import MODALITIES, Modality, Pixels
 
 _HEIGHT, _WIDTH = 128, 64
 _PATTERNS = 6

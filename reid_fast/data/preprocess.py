@@ -3,20 +3,15 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from reid_fast.data.dataset import Modality
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Color, Modality, Pixels, Size
 
-Pixels = NDArray[Any]
 Source = Pixels | str | os.PathLike[str]
-Color = Literal["rgb", "bgr", "black-hot"]  # black-hot is a thermal picture in which hot is dark
-Size = tuple[int, int]  # height, width
 
 MAX_PIXELS = 80_000_000
 _MIN_IMAGES_FOR_THREADS = 16

@@ -8,12 +8,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from reid_fast.data.dataset import Modality, Sample, identities_of
-from reid_fast.data.preprocess import Pixels, decode
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Modality, Pixels, Vectors
+from reid_fast.data.dataset import Sample, identities_of
+from reid_fast.data.preprocess import decode
+from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import embed_samples
-from reid_fast.runtime.embedder import Embedder, Vectors
-from reid_fast.runtime.thresholds import Calibration, Pair, Tail
+from reid_fast.formats.calibration import Calibration, Pair, Tail
 
 MAX_PEOPLE, _MAX_PICTURES = 400, 16  # the pictures are per person and modality
 _SCORES = 200

@@ -7,8 +7,8 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Rule
-from reid_fast.errors import ReidError
 
 _MIN_CMC_LENGTH = 20
 _DISTANCES_AT_ONCE = 1 << 18  # with their ranks they fit in the cache

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from reid_fast.core.errors import ReidError
+from reid_fast.core.progress import progress
+from reid_fast.core.types import Color, Vectors
 from reid_fast.data.dataset import Protocol, Sample
-from reid_fast.data.preprocess import Color
-from reid_fast.errors import ReidError
+from reid_fast.embedder import Embedder
 from reid_fast.evaluation.metrics import NO_POSSIBLE_MATCH, rank_blocks
-from reid_fast.progress import progress
-from reid_fast.runtime.embedder import Embedder, Vectors
 
 _IMAGES_PER_UPDATE = 512
 _DISTANCES_PER_BLOCK = 1 << 26

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from reid_fast.runtime.embedder import Vectors
+from reid_fast.core.types import Vectors
 
 _VALUES_PER_BLOCK = 1 << 23
 

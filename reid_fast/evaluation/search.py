@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from reid_fast.data.dataset import Modality, Sample
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Color, Modality
+from reid_fast.data.dataset import Sample
 from reid_fast.data.folders import MODALITY_FOLDERS, images_under
-from reid_fast.data.preprocess import Color
-from reid_fast.errors import ReidError
+from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import embed_samples
-from reid_fast.runtime.embedder import Embedder
 
 
 @dataclass(frozen=True)

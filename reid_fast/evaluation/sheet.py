@@ -5,11 +5,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import staged
 from reid_fast.data.dataset import Sample
 from reid_fast.data.preprocess import preprocess
-from reid_fast.errors import ReidError
 from reid_fast.evaluation.search import Result
-from reid_fast.storage import staged
 
 MAX_TILES = 2000
 _WIDTH, _HEIGHT, _GAP, _LINE = 96, 192, 8, 16

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from sklearn.manifold import TSNE
 
+from reid_fast.core.types import Pixels, Size, Vectors
 from reid_fast.data.dataset import Sample, identities_of, modalities_of
-from reid_fast.data.preprocess import Pixels, Size, preprocess
+from reid_fast.data.preprocess import preprocess
 from reid_fast.evaluation.protocols import Scores
-from reid_fast.runtime.embedder import Vectors
 
 _MARKERS = {"visible": "o", "infrared": "x"}
 _MAX_LABEL = 16

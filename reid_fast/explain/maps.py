@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from reid_fast.core.types import Pixels, Vectors, modality_codes
 from reid_fast.data.dataset import Sample
-from reid_fast.data.preprocess import Pixels, preprocess_batch
+from reid_fast.data.preprocess import preprocess_batch
 from reid_fast.models.reference import Reference
-from reid_fast.runtime.embedder import Vectors, modality_codes
 
 
 def _maps(model: Reference, sample: Sample) -> tuple[Tensor, dict[str, Tensor]]:

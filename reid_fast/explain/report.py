@@ -4,12 +4,12 @@ from pathlib import Path
 
 from matplotlib import rc_context
 
+from reid_fast.core.files import staged
 from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.evaluation.protocols import embed_samples, require_matchable, samples_of, score
 from reid_fast.explain import figures
 from reid_fast.explain.maps import grad_cam, pixel_cosines
 from reid_fast.models.reference import Reference
-from reid_fast.storage import staged
 
 _PEOPLE_IN_HEAT_MAPS, _PEOPLE_PLOTTED, _IMAGES_PER_PERSON = 4, 10, 40
 

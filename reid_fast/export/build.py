@@ -1,14 +1,19 @@
 """Writing a bundle. It is assembled and checked out of sight, and appears only if every check passes."""
 
+import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from reid_fast.data.dataset import MODALITIES, Dataset, Modality, Sample
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import sha256, staged, write_record
+from reid_fast.core.types import MODALITIES, Modality
+from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.data.layouts import read_dataset
-from reid_fast.errors import ReidError
+from reid_fast.data.runs import data_of, validation_samples
+from reid_fast.embedder import Embedder
 from reid_fast.evaluation.calibration import calibrate
 from reid_fast.export import deepstream
 from reid_fast.export.fp16 import emulated
@@ -17,15 +22,14 @@ from reid_fast.export.precisions import GraphWriter
 from reid_fast.export.probes import calibration_probes, generated_probes, real_probes
 from reid_fast.export.ranges import bytes_per_image
 from reid_fast.export.trace import export_graph
-from reid_fast.progress import say
-from reid_fast.runtime import bundle as bundles
+from reid_fast.formats import bundle as bundles
+from reid_fast.formats.bundle import Bundle, File, Manifest, Precision
+from reid_fast.formats.calibration import DEFAULT_RATE
+from reid_fast.models.trained import Trained
 from reid_fast.runtime.backends import Backend, build_engine, choose
-from reid_fast.runtime.bundle import Bundle, File, Manifest, Precision
-from reid_fast.runtime.embedder import Embedder
 from reid_fast.runtime.parity import Parity, Probes, require_parity
-from reid_fast.runtime.thresholds import DEFAULT_RATE
-from reid_fast.storage import sha256, staged, write_record
-from reid_fast.training.trained import Trained
+
+logger = logging.getLogger(__name__)
 
 _SHARED_GRAPH = "model"
 _OUR_NAMES = {
@@ -53,9 +57,9 @@ class Options:
 def _dataset(source: Trained, options: Options) -> Dataset | None:
     data = options.data
     if data is None and source.run:
-        data = source.run.data if source.run.data.exists() else None
+        data = data_of(source.run) if data_of(source.run).exists() else None
         if data is None:
-            say(f"The run's data is no longer at {source.run.data}, so its images cannot be used.")
+            logger.warning(f"The run's data is no longer at {data_of(source.run)}, so its images cannot be used.")
     if data is None and options.precision == "int8":
         raise ReidError("int8 is calibrated on training images, and there are none at hand. Give them as --data.")
     return read_dataset(data, source.trial) if data else None
@@ -68,10 +72,10 @@ def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
     dataset = _dataset(source, options)
     with staged(out) as draft:
         draft.mkdir()
-        say(f"Exporting {model} in {precision}.")
+        logger.info(f"Exporting {model} in {precision}.")
         probe_sets = _write(draft, source, dataset, options)
 
-        say("Checking parity.")
+        logger.info("Checking parity.")
         bundle = Bundle.open(draft)
         checks = build_engine(bundle, "cpu", probe_sets).parity
         if precision != "fp32":
@@ -108,12 +112,12 @@ def _write(folder: Path, source: Trained, dataset: Dataset | None, options: Opti
             safe = options.precision != "fp32" and not graphs[-1].fp32_nodes
             deepstream.write_deepstream(graph, probe_sets["generated"].only([modality]), max_batch, safe, folder)
     if max_batch < options.max_batch:
-        say(f"Batches are split at {max_batch} images, to stay within {options.memory} MB.")
+        logger.info(f"Batches are split at {max_batch} images, to stay within {options.memory} MB.")
 
     shutil.copyfile(source.weights, folder / bundles.WEIGHTS)
     probe_sets["generated"].save(folder / bundles.PROBES)
-    if source.run and dataset and dataset.root.resolve() == source.run.data.resolve():
-        _store_calibration(reference, source.run.held_out(dataset), folder)
+    if source.run and dataset and dataset.root.resolve() == data_of(source.run).resolve():
+        _store_calibration(reference, validation_samples(source.run, dataset), folder)
     elif source.bundle and bundles.CALIBRATION in source.bundle.manifest.files:
         shutil.copyfile(source.bundle.file(bundles.CALIBRATION), folder / bundles.CALIBRATION)
     if kernels := compiled_kernels():
@@ -131,7 +135,7 @@ def _store_calibration(reference: Embedder, held_out: list[Sample], folder: Path
     try:
         calibration = calibrate(reference, held_out, DEFAULT_RATE)
     except ReidError:
-        say("The run held out too few people to set a threshold. Set one with: reid-fast gallery calibrate")
+        logger.warning("The run held out too few people to set a threshold. Set one with: reid-fast gallery calibrate")
     else:
         (folder / bundles.CALIBRATION).write_bytes(msgspec.json.encode(calibration))
 

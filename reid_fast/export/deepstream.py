@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from reid_fast.data.dataset import MODALITIES
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import MODALITIES
 from reid_fast.export.trace import to_model
-from reid_fast.runtime.bundle import IMAGES, MODALITY
+from reid_fast.formats.bundle import IMAGES, MODALITY
 from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.parity import Probes, compare
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForObjectDetection
 
-from reid_fast.data.preprocess import Size
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import staged
+from reid_fast.core.types import Size
 from reid_fast.export.trace import IR_VERSION, export_onnx
 from reid_fast.onboard.detection.detector import METADATA
 from reid_fast.runtime.cpu import open_session
-from reid_fast.storage import staged
 
 _PLAIN_PIXELS = ("rt_detr", "rt_detr_v2", "d_fine")  # the families that take values from 0 to 1
 

@@ -1,28 +1,30 @@
 """The compiled kernels that go into a bundle."""
 
 import hashlib
+import logging
 import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import cached_folder
 from reid_fast.kernels import support
-from reid_fast.progress import say
-from reid_fast.storage import cached_folder
+
+logger = logging.getLogger(__name__)
 
 
 def compiled_kernels() -> Path | None:
     """They depend only on their source and on Triton, so they are compiled once. None without Triton."""
     if not support.HAS_TRITON:
-        say("Triton is not installed, so the bundle gets no kernels for TensorRT's plugins or for GPU crops.")
+        logger.warning("Triton is not installed, so the bundle gets no kernels for TensorRT's plugins or GPU crops.")
         return None
     sources = b"".join(path.read_bytes() for path in sorted(Path(support.__file__).parent.glob("*.py")))
     return cached_folder(f"kernels-{version('triton')}-{hashlib.sha256(sources).hexdigest()[:16]}", _compile)
 
 
 def _compile(folder: Path) -> None:
-    say("Compiling the kernels that travel with the bundle.")
+    logger.info("Compiling the kernels that travel with the bundle.")
     command = [sys.executable, "-m", "reid_fast.kernels.aot", str(folder)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:

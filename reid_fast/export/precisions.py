@@ -1,5 +1,6 @@
 """One of a bundle's graphs, from the network to its files in the precision asked for."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,13 +8,14 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from reid_fast.data.dataset import Modality
+from reid_fast.core.types import Modality
 from reid_fast.export import fp16, int8
 from reid_fast.export.ranges import Ranges, measure_ranges
 from reid_fast.export.trace import to_model
-from reid_fast.progress import say
-from reid_fast.runtime.bundle import Graph, Precision
+from reid_fast.formats.bundle import Graph, Precision
 from reid_fast.runtime.parity import Probes
+
+logger = logging.getLogger(__name__)
 
 _IMAGES_TO_EQUALISE, _IMAGES_PER_SENSITIVITY_TRIAL = 24, 6
 
@@ -35,7 +37,7 @@ class GraphWriter:
         if self.precision != "fp32":
             ranges = measure_ranges(graph, [probes.only(modalities) for probes in self.range_probes])
             if fp32_nodes := fp16.find_overflows(graph, ranges):
-                say(f"{file}: {len(fp32_nodes)} operations stay in fp32, as fp16 would overflow.")
+                logger.info(f"{file}: {len(fp32_nodes)} operations stay in fp32, as fp16 would overflow.")
             if self.precision == "int8":
                 float_layers = self._quantise(graph, ranges, modalities, fp32_nodes, cpu_file)
             fp16.lower(graph, fp32_nodes)
@@ -53,7 +55,7 @@ class GraphWriter:
         layers = int8.find_layers(graph)
         left, left_on_cpu = int8.find_sensitive(graph, ranges, self._some(modalities, _IMAGES_PER_SENSITIVITY_TRIAL))
         left |= {key for key, nodes in layers.items() if any(node.name in fp32_nodes for node in nodes)}
-        say(f"Of {len(layers)} layers, {len(left)} stay out of int8 for TensorRT, and {len(left_on_cpu)} on a CPU.")
+        logger.info(f"Of {len(layers)} layers, {len(left)} stay float for TensorRT, and {len(left_on_cpu)} on a CPU.")
         for_cpu = graph.copy()
         int8.quantise_for_cpu(for_cpu, ranges, left_on_cpu)
         onnx.save(to_model(for_cpu), self.folder / cpu_file)

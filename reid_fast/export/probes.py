@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reid_fast.data.dataset import Dataset, Modality, Sample
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Modality, modality_codes
+from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.data.generated import Person, draw
 from reid_fast.data.preprocess import Source, preprocess_batch
-from reid_fast.errors import ReidError
+from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import samples_of
-from reid_fast.runtime.embedder import Embedder, modality_codes
 from reid_fast.runtime.parity import Probes
 
 _GENERATED_PEOPLE = 8

@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 import sympy
 from onnx import TensorProto, helper
 
-from reid_fast.data.preprocess import Pixels
+from reid_fast.core.types import Pixels
 from reid_fast.export.trace import to_model
 from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.parity import Probes

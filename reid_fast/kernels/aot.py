@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from reid_fast.runtime.compiled import ABI, ARCHITECTURES, INDEX, Image, Index
-from reid_fast.storage import staged, write_record
+from reid_fast.core.files import staged, write_record
+from reid_fast.formats.kernels import ABI, ARCHITECTURES, INDEX, Image, Index
 
 _PTX_FOR_CUDA_12_6 = 85  # JetPack 6 refuses anything newer
 _THOR = 110

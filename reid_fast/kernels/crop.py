@@ -4,11 +4,10 @@ whose fixed-point arithmetic it follows."""
 import torch
 from torch import Tensor
 
-from reid_fast.data.dataset import Modality
-from reid_fast.data.preprocess import Color
+from reid_fast.core.types import Color, Modality
+from reid_fast.data.frames import crop_layout
 from reid_fast.kernels.resize import taps
 from reid_fast.kernels.support import Float, Int, Pointer, Tile, jit, launch, tl
-from reid_fast.runtime.frames import crop_layout
 
 BLOCK_P, BLOCK_V = 256, 1024
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.data.dataset import INFRARED
+from reid_fast.core.types import INFRARED
 from reid_fast.kernels.support import Int, Pointer, Tile, check_on_first_use, jit, launch, tanh, tl, uses_triton
 
 BLOCK_D = 256

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON:

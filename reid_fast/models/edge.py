@@ -10,8 +10,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reid_fast.data.dataset import Modality
-from reid_fast.models.config import EdgeConfig
+from reid_fast.core.types import Modality
+from reid_fast.formats.networks import EdgeConfig
 from reid_fast.models.network import Features, Network
 from reid_fast.models.pretrained import create_resnet
 from reid_fast.models.stripes import StripeProjections, check_stripes, pool_stripes

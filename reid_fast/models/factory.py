@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from reid_fast.data.dataset import Modality
-from reid_fast.errors import ReidError
-from reid_fast.models.config import EdgeConfig, HFFConfig, ModelConfig
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Modality
+from reid_fast.formats.networks import EdgeConfig, HFFConfig, ModelConfig
 from reid_fast.models.edge import Edge
 from reid_fast.models.hff import HFF
 from reid_fast.models.network import Network

@@ -10,10 +10,10 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from reid_fast.data.dataset import INFRARED, VISIBLE, Modality
+from reid_fast.core.types import INFRARED, VISIBLE, Modality
+from reid_fast.formats.networks import HFFConfig
 from reid_fast.kernels.mda import mda, mda_reference
 from reid_fast.kernels.nca import nca, nca_reference
-from reid_fast.models.config import HFFConfig
 from reid_fast.models.network import Features, Network
 from reid_fast.models.pretrained import create_resnet, create_vit
 

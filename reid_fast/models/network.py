@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reid_fast.data.dataset import Modality
-from reid_fast.models.config import ModelConfig
+from reid_fast.core.types import Modality
+from reid_fast.formats.networks import ModelConfig
 from reid_fast.models.pretrained import MEAN, STD
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from reid_fast.data.dataset import Modality
-from reid_fast.data.preprocess import Pixels
+from reid_fast.core.files import sha256
+from reid_fast.core.types import Codes, Modality, Pixels, Vectors
+from reid_fast.embedder import Embedder
 from reid_fast.models.devices import exact_float32
 from reid_fast.models.network import Network
-from reid_fast.runtime.embedder import Codes, Embedder, Vectors
-from reid_fast.storage import sha256
 
 
 class Reference(Embedder):

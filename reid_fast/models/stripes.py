@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def check_stripes(stripes: int, rows: int) -> None:

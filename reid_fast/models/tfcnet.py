@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reid_fast.data.dataset import MODALITIES, Modality
-from reid_fast.errors import ReidError
-from reid_fast.models.config import TFCNetConfig
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import MODALITIES, Modality
+from reid_fast.formats.networks import TFCNetConfig
 from reid_fast.models.network import Features, Network
 from reid_fast.models.operations import FUSED, PLAIN, Operations
 from reid_fast.models.pretrained import create_resnet, resnet_stages

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from reid_fast.core.types import Modality, Pixels
 from reid_fast.data.clip import generated_clip
-from reid_fast.data.dataset import Modality, Sample, identities_of
-from reid_fast.data.preprocess import Pixels, decode
-from reid_fast.onboard.gallery import Gallery
-from reid_fast.onboard.tracker import Tracker
+from reid_fast.data.dataset import Sample, identities_of
+from reid_fast.data.preprocess import decode
+from reid_fast.embedder import Embedder
+from reid_fast.onboard.gallery.gallery import Gallery
+from reid_fast.onboard.tracking.tracker import Tracker
 from reid_fast.onboard.video.outputs import VideoWriter, annotated
-from reid_fast.runtime.embedder import Embedder
 
 _WALKERS, _ENROLLED, _PHOTOS = 6, 3, 4
 _FRAMES, _FPS = 100, 15

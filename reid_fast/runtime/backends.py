@@ -1,16 +1,16 @@
 """Choosing a back end, and opening or building a bundle's engine on it."""
 
-import ctypes
 import importlib
 import importlib.util
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-from reid_fast.errors import ReidError
-from reid_fast.progress import say
-from reid_fast.runtime.bundle import Bundle, Graph
+from reid_fast.core.cuda import has_gpu
+from reid_fast.core.errors import ReidError
+from reid_fast.formats.bundle import Bundle, Graph
 from reid_fast.runtime.cpu_choice import DEFAULT, RUNTIMES, choose_runtime, chosen_runtime
 from reid_fast.runtime.engine import Engine, Runner
 from reid_fast.runtime.parity import Parity, Probes, require_crop_parity, require_parity, stored_probes
@@ -18,18 +18,10 @@ from reid_fast.runtime.trt.cache import PLAN, EngineCache, Record
 from reid_fast.runtime.trt.device import adapter
 from reid_fast.runtime.trt.plugins import LIBRARY, load_plugins
 
+logger = logging.getLogger(__name__)
+
 Backend = Literal["auto", "tensorrt", "cuda", "cpu"]
 BEST_FIRST: tuple[Backend, ...] = ("tensorrt", "cuda", "cpu")
-
-
-def has_gpu() -> bool:
-    """Ask the driver itself: importing torch is slow, and TensorRT can crash where there is no driver."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int()
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
 def why_missing(backend: str) -> str | None:
@@ -62,7 +54,7 @@ def choose(backend: Backend, among: Sequence[Backend] = BEST_FIRST) -> Backend:
         if reason is None:
             return name
         if backend == "auto" and has_gpu():
-            say(f"The {name} back end cannot run here: {reason}")
+            logger.warning(f"The {name} back end cannot run here: {reason}")
     raise ReidError(f"The {name} back end cannot run here: {reason}")
 
 
@@ -74,11 +66,11 @@ def open_engine(bundle: Bundle, backend: Backend) -> Engine:
     except ReidError as error:
         if backend != "auto":
             raise
-        say(str(error))
+        logger.warning(str(error))
         chosen = choose("auto", among=BEST_FIRST[1:])
         open_runner = _opener(bundle, chosen)
     if backend == "auto":
-        say(f"Using the {chosen} back end.")
+        logger.info(f"Using the {chosen} back end.")
     on_default = chosen == "cpu" and all(chosen_runtime(bundle, graph) == DEFAULT for graph in bundle.graphs)
     return Engine(bundle, chosen, open_runner, verify=not on_default or bundle.manifest.precision == "int8")
 
@@ -114,7 +106,7 @@ def _sound(cache: EngineCache) -> Record | None:
     try:
         return cache.verified(remedy="It is built now.")
     except ReidError as error:
-        say(str(error))
+        logger.warning(str(error))
         return None
 
 
@@ -128,7 +120,7 @@ def _opener(bundle: Bundle, backend: Backend) -> Callable[[Graph], Runner]:
         from reid_fast.runtime.cuda import CudaRunner
 
         if bundle.manifest.precision == "int8":
-            say("The cuda back end has no int8 kernels, so it runs this bundle in fp16.")
+            logger.warning("The cuda back end has no int8 kernels, so it runs this bundle in fp16.")
         return partial(CudaRunner, bundle)
     return lambda graph: RUNTIMES[chosen_runtime(bundle, graph)](bundle, graph)
 

@@ -6,8 +6,8 @@ from importlib import metadata
 
 import msgspec
 
+from reid_fast.formats.bundle import Bundle
 from reid_fast.runtime.backends import BEST_FIRST, Backend, build_engine, choose, why_missing
-from reid_fast.runtime.bundle import Bundle
 from reid_fast.runtime.latency import Latency, measure_latency
 from reid_fast.runtime.parity import Parity, stored_probes
 

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 
-from reid_fast.data.preprocess import Pixels
-from reid_fast.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.core.types import Codes, Pixels, Vectors
+from reid_fast.formats.bundle import IMAGES, MODALITY, Bundle, Graph
 from reid_fast.runtime import processor
-from reid_fast.runtime.bundle import IMAGES, MODALITY, Bundle, Graph
-from reid_fast.runtime.embedder import Codes, Vectors
 from reid_fast.runtime.engine import Runner
 
 if TYPE_CHECKING:

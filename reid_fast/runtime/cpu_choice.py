@@ -9,15 +9,15 @@ from pathlib import Path
 
 import onnxruntime
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import cache_folder, staged
+from reid_fast.formats.bundle import Bundle, Graph
 from reid_fast.runtime import processor
-from reid_fast.runtime.bundle import Bundle, Graph
 from reid_fast.runtime.cpu import CpuRunner
 from reid_fast.runtime.engine import Engine, Runner
 from reid_fast.runtime.latency import Candidate, time_per_image
 from reid_fast.runtime.openvino import OpenVinoRunner
 from reid_fast.runtime.parity import TOLERANCES, Probes, require_parity
-from reid_fast.storage import cache_folder, staged
 
 DEFAULT, BF16 = "ONNX Runtime", "OpenVINO bf16"
 RUNTIMES: dict[str, Callable[[Bundle, Graph], Runner]] = {

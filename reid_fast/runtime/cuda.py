@@ -11,19 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reid_fast.data.dataset import MODALITIES, Modality
-from reid_fast.data.preprocess import Color, Pixels
-from reid_fast.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.core.cuda import CAPTURING
+from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Vectors
+from reid_fast.data.frames import DeviceFrame, Frame, used_region
+from reid_fast.formats.bundle import WEIGHTS, Bundle, Graph
 from reid_fast.kernels.crop import crop_into
 from reid_fast.models.devices import exact_float32, setting
 from reid_fast.models.factory import load_network
 from reid_fast.models.folded import Folded, fold
 from reid_fast.models.folded.fusion import fuse
-from reid_fast.runtime.bundle import WEIGHTS, Bundle, Graph
-from reid_fast.runtime.embedder import Codes, Vectors
-from reid_fast.runtime.engine import CAPTURING, Runner, buckets
+from reid_fast.runtime.engine import Runner, buckets
 from reid_fast.runtime.fastest import Fastest, replay_time
-from reid_fast.runtime.frames import DeviceFrame, Frame, Rects, used_region
 
 
 class _Recording(NamedTuple):

@@ -8,16 +8,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from reid_fast.data.dataset import MODALITIES, Modality
-from reid_fast.data.preprocess import Color, Pixels
-from reid_fast.runtime.bundle import CALIBRATION, WEIGHTS, Bundle, Graph, Precision
-from reid_fast.runtime.embedder import Codes, Embedder, Vectors
-from reid_fast.runtime.frames import Frame, Rects
+from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Vectors
+from reid_fast.data.frames import Frame
+from reid_fast.embedder import Embedder
+from reid_fast.formats.bundle import CALIBRATION, WEIGHTS, Bundle, Graph, Precision
+from reid_fast.formats.calibration import Calibration
 from reid_fast.runtime.parity import require_crop_parity, require_parity, stored_probes
-from reid_fast.runtime.thresholds import Calibration
-
-# Waiting for the whole GPU spoils a CUDA graph that another thread is recording, so the two take turns.
-CAPTURING = threading.Lock()
 
 
 class Runner(ABC):

@@ -1,5 +1,6 @@
 """Somebody else's ONNX network, such as a detector, run on one picture at a time."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -8,11 +9,12 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from reid_fast.data.preprocess import Pixels, Size
-from reid_fast.errors import ReidError
-from reid_fast.progress import say
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Pixels, Size
 from reid_fast.runtime.backends import Backend, choose, why_missing
 from reid_fast.runtime.cpu import open_session
+
+logger = logging.getLogger(__name__)
 
 _OPEN_SIDE = 640  # for a side that the graph leaves open
 
@@ -56,5 +58,5 @@ def open_foreign(path: Path, backend: Backend) -> Foreign:
         names = [name, *(output.name for output in model.graph.output)]
         return Foreign(size, metadata, ForeignEngine(graph, dict(zip(names, [example, *expected], strict=True))).run)
     if backend == "cuda":
-        say(f"{path} runs on the CPU. Install TensorRT to run it on the GPU.")
+        logger.warning(f"{path} runs on the CPU. Install TensorRT to run it on the GPU.")
     return Foreign(size, metadata, lambda images: session.run(None, {name: np.ascontiguousarray(images, dtype)}))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from reid_fast.data.dataset import Modality
-from reid_fast.runtime.embedder import Embedder, modality_codes
+from reid_fast.core.types import Modality, modality_codes
+from reid_fast.embedder import Embedder
 
 _MIN_CALLS, _MAX_CALLS = 3, 2000
 

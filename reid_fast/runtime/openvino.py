@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from reid_fast.data.preprocess import Pixels
-from reid_fast.runtime.bundle import IMAGES, MODALITY, Bundle, Graph
+from reid_fast.core.types import Codes, Pixels, Vectors
+from reid_fast.formats.bundle import IMAGES, MODALITY, Bundle, Graph
 from reid_fast.runtime.cpu import memory_errors
-from reid_fast.runtime.embedder import Codes, Vectors
 from reid_fast.runtime.engine import Runner
 
 _CONVERTER = "openvino.tools.ovc"

@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save
 
-from reid_fast.data.dataset import MODALITIES, Modality
-from reid_fast.data.preprocess import Pixels
-from reid_fast.errors import ReidError
-from reid_fast.runtime.bundle import PROBES, Bundle, Precision
-from reid_fast.runtime.embedder import Codes, Embedder, Vectors, modality_codes
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import MODALITIES, Codes, Modality, Pixels, Vectors, modality_codes
+from reid_fast.embedder import Embedder
+from reid_fast.formats.bundle import PROBES, Bundle, Precision
 
 
 class Tolerance(NamedTuple):

@@ -1,1 +1,1 @@
-"""Recipes, batches, losses and the training loop."""
+"""Batches, augmentation and the training loop."""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reid_fast.training.recipe import Augment
+from reid_fast.formats.recipe import Augment
 
 
 def augment(pixels: Tensor, settings: Augment, rng: np.random.Generator) -> Tensor:

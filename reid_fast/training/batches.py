@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from reid_fast.data.dataset import INFRARED, VISIBLE, Sample, identities_of
-from reid_fast.data.preprocess import Pixels, Size, preprocess_batch
-from reid_fast.progress import progress
-from reid_fast.runtime.embedder import modality_codes
-from reid_fast.training.recipe import Batch
+from reid_fast.core.progress import progress
+from reid_fast.core.types import INFRARED, VISIBLE, Pixels, Size, modality_codes
+from reid_fast.data.dataset import Sample, identities_of
+from reid_fast.data.preprocess import preprocess_batch
+from reid_fast.formats.recipe import Batch
 
 _IMAGES_PER_WRITE = 256
 

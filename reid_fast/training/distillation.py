@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import reid_fast
-from reid_fast.data.dataset import Modality, Sample
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Modality, Vectors
+from reid_fast.data.dataset import Sample
 from reid_fast.data.folders import MODALITY_FOLDERS
-from reid_fast.errors import ReidError
 from reid_fast.evaluation.protocols import embed_samples
 from reid_fast.evaluation.search import labelled_by_folder
-from reid_fast.runtime.embedder import Vectors
+from reid_fast.runtime.load import load
 
 _TEMPERATURE = 0.2
 
@@ -37,7 +37,7 @@ def unlabelled_samples(folder: Path, modalities: Sequence[Modality], data: Path)
 
 def teacher_vectors(teacher: Path, samples: Sequence[Sample]) -> Vectors:
     """Centred, since some networks put all their embeddings close together."""
-    with reid_fast.load(teacher) as model:
+    with load(teacher) as model:
         vectors = embed_samples(model, samples)
     vectors -= vectors.mean(axis=0)
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-import reid_fast
+from reid_fast.core.errors import ReidError
 from reid_fast.data.layouts import read_dataset
-from reid_fast.errors import ReidError
 from reid_fast.evaluation.protocols import evaluate, require_matchable
+from reid_fast.formats.recipe import Experiment
+from reid_fast.formats.recipe_files import load_recipe
+from reid_fast.formats.run import METRICS, Run
+from reid_fast.runtime.load import load
 from reid_fast.training import ranks
 from reid_fast.training.loop import train_or_resume
-from reid_fast.training.recipe import Experiment
-from reid_fast.training.recipe_files import load_recipe
-from reid_fast.training.run import METRICS, Run
 
 FIGURES = ("rank1", "rank10", "rank20", "mean_ap", "mean_inp")
 
@@ -78,7 +78,7 @@ def _validation_scores(run: Run) -> dict[str, Any]:
 
 
 def _test_scores(run: Run, data: Path) -> list[dict[str, Any]]:
-    return [asdict(s) for s in evaluate(reid_fast.load(run.folder), read_dataset(data, run.recipe.trial).protocols)]
+    return [asdict(s) for s in evaluate(load(run.folder), read_dataset(data, run.recipe.trial).protocols)]
 
 
 def _row(protocol: str, variant: str, runs: list[dict[str, Any]]) -> Row:

@@ -8,9 +8,9 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from reid_fast.storage import staged
-from reid_fast.training.recipe import flatten
-from reid_fast.training.run import EVENTS, METRICS
+from reid_fast.core.files import staged
+from reid_fast.formats.recipe import flatten
+from reid_fast.formats.run import EVENTS, METRICS
 
 
 def rewind_log(folder: Path, step: int) -> None:

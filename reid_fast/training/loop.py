@@ -1,5 +1,6 @@
 """Starting and resuming a run: logging, validation and checkpoints around the training step."""
 
+import logging
 import math
 import shutil
 import time
@@ -14,22 +15,25 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import staged
+from reid_fast.core.progress import progress
 from reid_fast.data.dataset import Protocol, identities_of, modalities_of, protocols_among
 from reid_fast.data.generated import generated_set
 from reid_fast.data.layouts import read_dataset
-from reid_fast.errors import ReidError
+from reid_fast.data.runs import data_of
 from reid_fast.evaluation.protocols import evaluate
+from reid_fast.formats import run as runs
+from reid_fast.formats.recipe import Recipe
+from reid_fast.formats.run import NO_AIDS, Aids, Run, RunRecord
 from reid_fast.models.devices import setting
 from reid_fast.models.reference import Reference
-from reid_fast.progress import progress, say
-from reid_fast.storage import staged
 from reid_fast.training import ranks
-from reid_fast.training import run as runs
 from reid_fast.training.log import append_to_log, rewind_log
-from reid_fast.training.recipe import Recipe
-from reid_fast.training.run import NO_AIDS, Aids, Run, RunRecord
 from reid_fast.training.sources import Sources
 from reid_fast.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 _STEPS_PER_LOG_LINE = 10
 _SECONDS_BETWEEN_CHECKPOINTS = 600
@@ -56,7 +60,7 @@ def train(recipe: Recipe, data: Path | None, folder: Path, aids: Aids = NO_AIDS)
 def resume(run: Run, data: Path | None = None, aids: Aids = NO_AIDS) -> Run:
     """Continue from the last checkpoint. `data` and `aids` are for those that have moved."""
     with _writing(run.folder):
-        dataset = read_dataset(data or run.data, run.recipe.trial)
+        dataset = read_dataset(data or data_of(run), run.recipe.trial)
         sources = Sources.gather(run.recipe, dataset, run.record.aids.moved_to(aids))
         if sources.digest != run.record.data_digest:
             what = "The" if sources.aids == NO_AIDS else "The earlier weights, the unlabelled crops or the"
@@ -65,7 +69,7 @@ def resume(run: Run, data: Path | None = None, aids: Aids = NO_AIDS) -> Run:
                 "Give the original folder as --data, or start a new run."
             )
         if (run.folder / runs.WEIGHTS).exists():
-            say(f"{run.folder} has already finished.")
+            logger.info(f"{run.folder} has already finished.")
             (run.folder / runs.STATE).unlink(missing_ok=True)
             return run
         state = run.folder / runs.STATE
@@ -105,7 +109,7 @@ def _continue(run: Run, trainer: Trainer, validation: list[Protocol]) -> None:
             f"images and, to resume, a copy of {run.folder}."
         )
     if ranks.leads():
-        say(
+        logger.info(
             f"Training {run.folder} on {trainer.device} in {str(trainer.dtype).removeprefix('torch.')}: "
             f"{len(trainer.sampler.labels)} images of {trainer.sampler.classes} identities, "
             f"{len(run.record.validation_identities)} more held out, steps {trainer.done + 1} to {trainer.steps}."
@@ -158,7 +162,7 @@ def _log_lines(trainer: Trainer, steps_per_validation: int) -> Iterator[dict[str
 def _validate(run: Run, trainer: Trainer, protocol: Protocol) -> dict[str, Any]:
     (scores,) = evaluate(Reference(trainer.network.eval(), run.record.modalities), [protocol])
     trainer.network.train()
-    say(f"Step {trainer.done}, validation: rank-1 {scores.rank1:.1%}, mAP {scores.mean_ap:.1%}")
+    logger.info(f"Step {trainer.done}, validation: rank-1 {scores.rank1:.1%}, mAP {scores.mean_ap:.1%}")
     return asdict(scores)
 
 

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reid_fast.formats.networks import TFCNetConfig
+from reid_fast.formats.recipe import Loss, Recipe
 from reid_fast.kernels.pcl import pcl, pcl_reference
-from reid_fast.models.config import TFCNetConfig
 from reid_fast.models.network import Features
 from reid_fast.training import ranks
 from reid_fast.training.batches import PairSampler
-from reid_fast.training.recipe import Loss, Recipe
 
 
 def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tensor:

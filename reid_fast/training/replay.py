@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from reid_fast.runtime.engine import CAPTURING
+from reid_fast.core.cuda import CAPTURING
 
 Losses = dict[str, Tensor]
 

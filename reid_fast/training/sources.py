@@ -2,25 +2,27 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import sha256
 from reid_fast.data.dataset import Dataset, Sample, hold_out, identities_of, modalities_of, protocols_among
 from reid_fast.data.preprocess import decode
-from reid_fast.errors import ReidError
 from reid_fast.evaluation.protocols import matchable
-from reid_fast.models.config import EdgeConfig
+from reid_fast.formats.networks import EdgeConfig
+from reid_fast.formats.recipe import Recipe
+from reid_fast.formats.run import Aids
 from reid_fast.models.devices import best_device
 from reid_fast.models.factory import load_network
-from reid_fast.progress import say
-from reid_fast.storage import sha256
+from reid_fast.models.trained import Trained
 from reid_fast.training.distillation import teacher_vectors, unlabelled_samples
-from reid_fast.training.recipe import Recipe
-from reid_fast.training.run import Aids
-from reid_fast.training.trained import Trained
 from reid_fast.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -97,5 +99,5 @@ def _split(dataset: Dataset, recipe: Recipe) -> tuple[Sequence[Sample], list[Sam
             decode(sample.path)
         return samples, validation
     if recipe.validation:
-        say("Too few identities can be matched to hold any out, so this run has no validation.")
+        logger.warning("Too few identities can be matched to hold any out, so this run has no validation.")
     return dataset.train, []

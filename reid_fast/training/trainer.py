@@ -11,19 +11,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Vectors, modality_codes
 from reid_fast.data.dataset import Sample, modalities_of
-from reid_fast.errors import ReidError
+from reid_fast.formats.recipe import Recipe, Schedule
 from reid_fast.models.devices import fast_dtype, mixed_precision
 from reid_fast.models.factory import create_network
 from reid_fast.models.hff import HFF
 from reid_fast.models.network import Network
-from reid_fast.runtime.embedder import Vectors, modality_codes
 from reid_fast.training import ranks
 from reid_fast.training.augment import augment
 from reid_fast.training.batches import PairSampler, decode_once
 from reid_fast.training.distillation import distillation_loss
 from reid_fast.training.losses import create_objective
-from reid_fast.training.recipe import Recipe, Schedule
 from reid_fast.training.replay import Losses, Replayed
 
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset
 from reid_fast.data.folders import subfolders
 from reid_fast.data.layouts import envi, llcm, market, own, prai, regdb, sysu, table
-from reid_fast.errors import ReidError
 
 _READERS = (sysu.read, regdb.read, llcm.read, market.read, prai.read, envi.read, table.read, own.read)
 _MAX_WRAPPING_FOLDERS = 3

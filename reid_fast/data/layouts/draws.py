@@ -3,7 +3,8 @@
 import random
 from collections.abc import Iterable
 
-from reid_fast.data.dataset import Modality, Sample, Trial
+from reid_fast.core.types import Modality
+from reid_fast.data.dataset import Sample, Trial
 from reid_fast.data.folders import images_in
 from reid_fast.data.layouts.index import Locator
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 
 def read_text(path: Path) -> str:

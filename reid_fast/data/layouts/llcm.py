@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from reid_fast.data.dataset import Dataset, Modality, Protocol, Sample, marked
+from reid_fast.core.types import Modality
+from reid_fast.data.dataset import Dataset, Protocol, Sample, marked
 from reid_fast.data.layouts.draws import camera_folders, drawn_trials, incompleteness, joined
 from reid_fast.data.layouts.index import Locator
 

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial
 from reid_fast.data.folders import images_in, subfolder
-from reid_fast.errors import ReidError
 
 _NAME = re.compile(r"(-1|\d+)_c?(\d+)", re.IGNORECASE)
 _JUNK = -1

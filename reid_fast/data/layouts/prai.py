@@ -4,10 +4,10 @@ import pickle
 from pathlib import Path
 from typing import Any, NoReturn
 
+from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset, Protocol, Trial
 from reid_fast.data.layouts.index import Locator
 from reid_fast.data.layouts.market import named_samples
-from reid_fast.errors import ReidError
 
 _QUERY, _GALLERY = 0, 1
 

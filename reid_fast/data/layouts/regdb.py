@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from reid_fast.data.dataset import Dataset, Modality, Protocol, Sample, protocols_among
+from reid_fast.core.types import Modality
+from reid_fast.data.dataset import Dataset, Protocol, Sample, protocols_among
 from reid_fast.data.layouts.index import Locator
 
 TRIALS = 10

@@ -4,10 +4,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, marked
 from reid_fast.data.layouts.draws import TRIALS, camera_folders, drawn_trials, incompleteness, joined
 from reid_fast.data.layouts.index import Locator
-from reid_fast.errors import ReidError
 
 _VISIBLE, _INFRARED = (1, 2, 4, 5), (3, 6)
 _SEARCHES = {"all-search": _VISIBLE, "indoor": (1, 2)}

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, marked, overlap, protocols_among, split_off_test
 from reid_fast.data.folders import MODALITY_FOLDERS, entries
 from reid_fast.data.layouts.index import Locator, fold_label, fold_name, read_text
-from reid_fast.errors import ReidError
 
 SUFFIXES = (".csv", ".tsv")
 _REQUIRED = ("path", "identity", "modality")

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from reid_fast.data.dataset import Modality
+from reid_fast.core.types import Modality
 from reid_fast.models.edge import Edge
 from reid_fast.models.folded.base import Folded
 from reid_fast.models.folded.edge import fold_edge

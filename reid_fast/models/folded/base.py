@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 
-from reid_fast.data.dataset import INFRARED
+from reid_fast.core.types import INFRARED
 from reid_fast.models.network import Network
 from reid_fast.models.operations import Operations
 from reid_fast.models.pretrained import ResNet

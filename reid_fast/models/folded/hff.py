@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reid_fast.data.dataset import INFRARED, VISIBLE
+from reid_fast.core.types import INFRARED, VISIBLE
 from reid_fast.models.folded.base import HEAD, Folded, FoldedResNet
 from reid_fast.models.hff import HFF, MDA, NCA, Fusion
 from reid_fast.models.operations import Operations

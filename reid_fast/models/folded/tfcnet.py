@@ -4,7 +4,7 @@ import copy
 
 from torch import Tensor, nn
 
-from reid_fast.data.dataset import Modality
+from reid_fast.core.types import Modality
 from reid_fast.models.folded.base import HEAD, Folded, FoldedResNet, StripeHead
 from reid_fast.models.operations import Operations
 from reid_fast.models.pretrained import resnet_stages

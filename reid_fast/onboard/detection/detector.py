@@ -8,8 +8,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from reid_fast.data.preprocess import Color, Pixels, for_display
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Color, Pixels
+from reid_fast.data.preprocess import for_display
 from reid_fast.onboard.detection.heads import IMAGENET, recognise
 from reid_fast.onboard.detection.mot import Detections
 from reid_fast.runtime.backends import Backend

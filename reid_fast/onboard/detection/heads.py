@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, softmax
 
-from reid_fast.data.preprocess import Pixels, Size
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Pixels, Size
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _MAX_QUERIES = 1000  # a head with more rows has one for every anchor

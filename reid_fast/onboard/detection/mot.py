@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Boxes
 from reid_fast.data.layouts.index import read_text
-from reid_fast.errors import ReidError
-from reid_fast.runtime.frames import Boxes
 
 MAX_BYTES = 1 << 30
 _FORM = "Each line needs frame, id, left, top, width, height and, optionally, a score."

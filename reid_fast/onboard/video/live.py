@@ -1,13 +1,15 @@
 """Keeping up with a live source: only its newest frame waits, and a lost one is opened again."""
 
+import logging
 import threading
 import time
 from collections import deque
 from contextlib import closing
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 from reid_fast.onboard.video.sources import Frame, Frames, Source
-from reid_fast.progress import say
+
+logger = logging.getLogger(__name__)
 
 _RETRY, _POLL = 0.5, 0.1  # seconds
 
@@ -27,7 +29,7 @@ def newest_frames(source: Source, stop: threading.Event) -> Frames:
                         if done.is_set():
                             return
                         if number == before > 0:
-                            say(f"{source.name} is back.")
+                            logger.info(f"{source.name} is back.")
                         number, start = number + 1, start or time.monotonic()
                         newest.append(Frame(number, time.monotonic() - start, frame.pixels))
                         arrived.set()
@@ -36,7 +38,7 @@ def newest_frames(source: Source, stop: threading.Event) -> Frames:
             if not number:
                 raise ReidError(cause)
             if number > before:
-                say(f"{source.name} was lost after frame {number}. Reconnecting.")
+                logger.warning(f"{source.name} was lost after frame {number}. Reconnecting.")
             done.wait(_RETRY)
 
     def guarded() -> None:

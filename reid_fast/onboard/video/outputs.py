@@ -11,9 +11,9 @@ import av
 import cv2
 import numpy as np
 
-from reid_fast.data.preprocess import Pixels
-from reid_fast.errors import ReidError
-from reid_fast.onboard.tracker import Track
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Pixels
+from reid_fast.onboard.tracking.tracker import Track
 
 _TICK = Fraction(1, 1000)
 _CONTAINERS = {".mp4": {"movflags": "frag_keyframe+empty_moov"}, ".mkv": {}}

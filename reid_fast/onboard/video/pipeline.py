@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from reid_fast.data.dataset import Modality
-from reid_fast.data.preprocess import Color, Pixels, for_display
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Color, Modality, Pixels
+from reid_fast.data.preprocess import for_display
 from reid_fast.onboard.detection.mot import Detections
 from reid_fast.onboard.stopwatch import Stopwatch
-from reid_fast.onboard.tracker import Tracker
+from reid_fast.onboard.tracking.tracker import Tracker
 from reid_fast.onboard.video.live import newest_frames
 from reid_fast.onboard.video.outputs import VideoWriter, annotated, json_line, mot_lines
 from reid_fast.onboard.video.sources import Source

@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import logging
 import os
 import re
 import select
@@ -18,10 +19,12 @@ from urllib.parse import unquote
 import av
 import numpy as np
 
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Pixels
 from reid_fast.data.folders import images_in, subfolder
-from reid_fast.data.preprocess import MAX_PIXELS, Pixels, decode
-from reid_fast.errors import ReidError
-from reid_fast.progress import say
+from reid_fast.data.preprocess import MAX_PIXELS, decode
+
+logger = logging.getLogger(__name__)
 
 TIMEOUT = 5.0  # seconds of silence after which a live source counts as lost
 _START_UP = 30.0  # seconds for a pipeline's first frame
@@ -116,7 +119,7 @@ def _decoded(container: Any, stream: Any, name: str) -> Iterator[av.VideoFrame |
             yield from packet.decode()
         except av.InvalidDataError:
             if (damaged := damaged + 1) == 1:
-                say(f"{name} has damaged frames, which are skipped.")
+                logger.warning(f"{name} has damaged frames, which are skipped.")
             yield None
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from reid_fast.errors import ReidError
-from reid_fast.storage import staged
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import staged
 
 SINGLE, BATCHED = 0, 1  # the optimisation profiles
 _TUNED_BATCH = 8

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import shlex
 import subprocess
 import sys
@@ -10,14 +11,15 @@ from pathlib import Path
 
 import msgspec
 
-from reid_fast.errors import ReidError
-from reid_fast.progress import say
-from reid_fast.runtime.bundle import Bundle, Graph
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import cache_folder, read_record, sha256, staged, write_record
+from reid_fast.formats.bundle import Bundle, Graph
 from reid_fast.runtime.latency import Candidate
 from reid_fast.runtime.parity import Probes
 from reid_fast.runtime.trt.device import open_device
 from reid_fast.runtime.trt.plugins import LIBRARY, compile_plugins
-from reid_fast.storage import cache_folder, read_record, sha256, staged, write_record
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 PLAN, RECORD, RESULT = "engine.plan", "engine.json", "result.json"
@@ -86,7 +88,7 @@ class EngineCache:
         return record
 
     def _try(self, folder: Path, probe_sets: dict[str, Probes]) -> Candidate:
-        say(f"Building the {folder.name} TensorRT engine for {self._graph.file}, which can take minutes.")
+        logger.info(f"Building the {folder.name} TensorRT engine for {self._graph.file}, which can take minutes.")
         folder.mkdir()
         for name, probes in probe_sets.items():
             probes.only(self._graph.modalities).save(folder / f"{name}.safetensors")
@@ -105,5 +107,5 @@ class EngineCache:
                 candidate = Candidate(folder.name, failure=failure)
             else:
                 candidate = msgspec.json.decode((folder / RESULT).read_bytes(), type=Candidate)
-        say(str(candidate))
+        logger.info(str(candidate))
         return candidate

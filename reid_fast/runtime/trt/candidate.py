@@ -13,8 +13,9 @@ from pathlib import Path
 import onnx
 import tensorrt
 
-from reid_fast.errors import ReidError
-from reid_fast.runtime.bundle import Bundle
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import write_record
+from reid_fast.formats.bundle import Bundle
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.latency import Candidate, time_per_image
 from reid_fast.runtime.parity import Probes, require_parity
@@ -23,7 +24,6 @@ from reid_fast.runtime.trt.cache import PLAN, RESULT
 from reid_fast.runtime.trt.plugins import LIBRARY, load_plugins
 from reid_fast.runtime.trt.runner import LOGGER, TensorRTRunner
 from reid_fast.runtime.trt.swap import with_plugins
-from reid_fast.storage import write_record
 
 
 def try_candidate(bundle: Bundle, file: str, folder: Path, timings: Path) -> Candidate:

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from reid_fast.data.dataset import Modality
-from reid_fast.data.preprocess import Color, Pixels
-from reid_fast.runtime.bundle import KERNELS, Bundle
-from reid_fast.runtime.compiled import Image, read_index
-from reid_fast.runtime.frames import DeviceFrame, Rects, crop_layout
+from reid_fast.core.types import Color, Modality, Pixels, Rects
+from reid_fast.data.frames import DeviceFrame, crop_layout
+from reid_fast.formats.bundle import KERNELS, Bundle
+from reid_fast.formats.kernels import Image, read_index
 from reid_fast.runtime.trt.device import Device
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from reid_fast.data.preprocess import Pixels
+from reid_fast.core.types import Pixels
 
 
 class Device(ABC):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from reid_fast.data.preprocess import Pixels
-from reid_fast.errors import OUT_OF_MEMORY, ReidError, cuda_failure
+from reid_fast.core.errors import OUT_OF_MEMORY, ReidError, cuda_failure
+from reid_fast.core.types import Pixels
 from reid_fast.runtime.trt.device import Device
 
 

@@ -1,6 +1,7 @@
 """A TensorRT engine for a graph of fixed shapes, built on first use and cached."""
 
 import hashlib
+import logging
 import weakref
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,16 @@ from typing import Any
 import numpy as np
 import tensorrt
 
-from reid_fast.data.preprocess import Pixels
-from reid_fast.errors import ReidError
-from reid_fast.progress import say
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import cached_folder, sha256, staged
+from reid_fast.core.types import Pixels
 from reid_fast.runtime.trt.builder import build_plan
 from reid_fast.runtime.trt.cache import PLAN, current_target
 from reid_fast.runtime.trt.cropper import Buffer
 from reid_fast.runtime.trt.device import open_device
 from reid_fast.runtime.trt.runner import LOGGER, release
-from reid_fast.storage import cached_folder, sha256, staged
+
+logger = logging.getLogger(__name__)
 
 _TOLERANCE = 0.02  # of a channel's largest value, for half of its entries
 
@@ -33,7 +35,7 @@ class ForeignEngine:
 
     def __init__(self, graph: bytes, example: dict[str, Pixels]) -> None:
         def build(folder: Path) -> None:
-            say("Building the detector's TensorRT engine, which can take minutes.")
+            logger.info("Building the detector's TensorRT engine, which can take minutes.")
             with staged(folder) as draft:
                 draft.mkdir()
                 (draft / PLAN).write_bytes(build_plan(tensorrt, LOGGER, graph, max_batch=1))

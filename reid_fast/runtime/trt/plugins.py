@@ -5,17 +5,16 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-import reid_fast
-from reid_fast.errors import ReidError
-from reid_fast.runtime.bundle import KERNELS, Bundle
-from reid_fast.runtime.compiled import read_index
+from reid_fast.core.errors import ReidError
+from reid_fast.formats.bundle import KERNELS, Bundle
+from reid_fast.formats.kernels import read_index
 
 LIBRARY = "libreid_plugins.so"
 
 
 def native_sources() -> Path:
     """The folder with CMakeLists.txt and kernels/: inside an installed package, or the clone's root."""
-    package = Path(reid_fast.__file__).parent
+    package = Path(__file__).parents[2]
     return package / "native" if (package / "native").is_dir() else package.parent
 
 

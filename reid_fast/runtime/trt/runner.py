@@ -1,5 +1,6 @@
 """Running a TensorRT engine, with the crop kernel in front of it."""
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,17 +10,17 @@ from typing import Any
 import numpy as np
 import tensorrt
 
-from reid_fast.data.dataset import MODALITIES, Modality
-from reid_fast.data.preprocess import Color, Pixels
-from reid_fast.errors import OUT_OF_MEMORY, ReidError
-from reid_fast.progress import say
-from reid_fast.runtime.bundle import EMBEDDINGS, IMAGES, MODALITY, Bundle
-from reid_fast.runtime.embedder import Codes, Vectors
-from reid_fast.runtime.engine import CAPTURING, Runner, buckets
-from reid_fast.runtime.frames import DeviceFrame, Frame, Rects, used_region
+from reid_fast.core.cuda import CAPTURING
+from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Vectors
+from reid_fast.data.frames import DeviceFrame, Frame, used_region
+from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, MODALITY, Bundle
+from reid_fast.runtime.engine import Runner, buckets
 from reid_fast.runtime.trt.builder import BATCHED, SINGLE
 from reid_fast.runtime.trt.cropper import Buffer, Cropper
 from reid_fast.runtime.trt.device import Device, open_device
+
+logger = logging.getLogger(__name__)
 
 LOGGER = tensorrt.Logger(tensorrt.Logger.WARNING)  # TensorRT keeps the first logger for the whole process
 
@@ -61,7 +62,7 @@ class TensorRTRunner(Runner):
             self._device.wait()
             self._cropper = Cropper(self._device, bundle)
         if not self.crops(np.dtype(np.uint16), "rgb"):
-            say(f"{bundle.folder} lacks a crop kernel for this GPU, so the CPU crops some frames. Build it again.")
+            logger.warning(f"{bundle.folder} lacks a crop kernel for this GPU, so the CPU crops some frames.")
 
     def crops(self, dtype: np.dtype[Any], color: Color) -> bool:
         return self._cropper.takes(dtype, color)

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reid_fast.data.dataset import Modality
-from reid_fast.data.preprocess import Color
-from reid_fast.errors import ReidError
-from reid_fast.onboard.gallery import Gallery
-from reid_fast.onboard.motion import Association, CameraMotion, covered_shares
-from reid_fast.onboard.naming import SIGHTINGS_FOR_A_NAME, Naming, name_people
-from reid_fast.onboard.people import People, Person
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Boxes, Color, Modality, Vectors
+from reid_fast.data.frames import as_boxes, clip_boxes
+from reid_fast.embedder import Embedder
+from reid_fast.onboard.gallery.gallery import Gallery
 from reid_fast.onboard.stopwatch import Stopwatch
-from reid_fast.runtime.embedder import Embedder, Vectors
-from reid_fast.runtime.frames import Boxes, as_boxes, clip_boxes
+from reid_fast.onboard.tracking.motion import Association, CameraMotion, covered_shares
+from reid_fast.onboard.tracking.naming import SIGHTINGS_FOR_A_NAME, Naming, name_people
+from reid_fast.onboard.tracking.people import People, Person
 
 MAX_BOXES = 2000
 HIDDEN, MOSTLY_HIDDEN = 0.15, 0.5  # shares of a box that another covers

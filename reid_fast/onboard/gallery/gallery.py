@@ -17,14 +17,14 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reid_fast.data.dataset import MODALITIES, Modality
-from reid_fast.data.preprocess import Color, Pixels, Source, as_pixels
-from reid_fast.errors import ReidError
-from reid_fast.onboard.index import Index
-from reid_fast.onboard.snapshot import Match, Snapshot
-from reid_fast.onboard.store import Store
-from reid_fast.runtime.embedder import Embedder, Vectors
-from reid_fast.runtime.thresholds import Calibration, Threshold
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import MODALITIES, Color, Modality, Pixels, Vectors
+from reid_fast.data.preprocess import Source, as_pixels
+from reid_fast.embedder import Embedder
+from reid_fast.formats.calibration import Calibration, Threshold
+from reid_fast.onboard.gallery.index import Index
+from reid_fast.onboard.gallery.snapshot import Match, Snapshot
+from reid_fast.onboard.gallery.store import Store
 
 MAX_NAME = 200
 _ROWS_PER_READ, _CROPS_PER_READ = 4096, 64

@@ -5,8 +5,8 @@ import numpy as np
 import trackforge
 from numpy.typing import NDArray
 
-from reid_fast.data.preprocess import Pixels, stretch
-from reid_fast.runtime.frames import Boxes
+from reid_fast.core.types import Boxes, Pixels
+from reid_fast.data.preprocess import stretch
 
 Affine = NDArray[np.float64]  # 2x3, from the previous frame's pixels to this one's
 

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from reid_fast.data.dataset import Modality
-from reid_fast.errors import ReidError
-from reid_fast.models.config import ModelConfig
-from reid_fast.storage import read_record, sha256
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import read_record, sha256
+from reid_fast.core.types import Modality
+from reid_fast.formats.networks import ModelConfig
 
 FORMAT = 1
 MANIFEST, REPORT, WEIGHTS, PROBES, KERNELS = (

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from reid_fast.data.dataset import Modality
-from reid_fast.onboard.people import Person
-from reid_fast.onboard.snapshot import Match, Snapshot
-from reid_fast.runtime.embedder import Vectors
-from reid_fast.runtime.frames import Boxes
+from reid_fast.core.types import Boxes, Modality, Vectors
+from reid_fast.onboard.gallery.snapshot import Match, Snapshot
+from reid_fast.onboard.tracking.people import Person
 
 SIGHTINGS_FOR_A_NAME = 3
 _NAME_LASTS = 2.0  # seconds without a clear sighting

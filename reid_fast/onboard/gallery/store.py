@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 FORMAT = 1
 _APPLICATION = int.from_bytes(b"reid", "big")

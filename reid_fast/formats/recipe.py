@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from reid_fast.models.config import HFFConfig, ModelConfig, TFCNetConfig
+from reid_fast.formats.networks import HFFConfig, ModelConfig, TFCNetConfig
 
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 Share = Annotated[float, Meta(ge=0, le=1)]

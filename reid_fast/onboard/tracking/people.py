@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from reid_fast.onboard.snapshot import Match
-from reid_fast.runtime.embedder import Vectors
+from reid_fast.core.types import Vectors
+from reid_fast.onboard.gallery.snapshot import Match
 
 MAX_REMEMBERED = 500
 _LOOKS_AVERAGED, _EVIDENCE_AVERAGED = 30, 10  # sightings

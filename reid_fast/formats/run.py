@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from reid_fast.data.dataset import Dataset, Modality, Sample
-from reid_fast.errors import ReidError
-from reid_fast.storage import locked, read_record, staged, write_record
-from reid_fast.training.recipe import Recipe
-from reid_fast.training.recipe_files import load_recipe
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import locked, read_record, staged, write_record
+from reid_fast.core.types import Modality
+from reid_fast.formats.recipe import Recipe
+from reid_fast.formats.recipe_files import load_recipe
 
 FORMAT = 1
 RUNS = Path("runs")
@@ -66,17 +66,6 @@ class Run:
         write_record(self.folder / RECORD, self.record)
         with staged(self.folder / RECIPE) as draft:
             draft.write_bytes(msgspec.toml.encode(self.recipe))
-
-    @property
-    def data(self) -> Path:
-        from reid_fast.data.generated import generated_set
-
-        return Path(self.record.data) if self.record.data else generated_set()
-
-    def held_out(self, dataset: Dataset) -> list[Sample]:
-        """The images of the validation identities, in the run's own data."""
-        names = set(self.record.validation_identities)
-        return [sample for sample in dataset.train if sample.identity in names]
 
     @property
     def weights(self) -> Path:

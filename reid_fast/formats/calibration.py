@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from reid_fast.data.dataset import Modality
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Modality
 
 DEFAULT_RATE = 0.01
 

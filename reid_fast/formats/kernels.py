@@ -2,7 +2,7 @@
 
 import msgspec
 
-from reid_fast.runtime.bundle import KERNELS, Bundle
+from reid_fast.formats.bundle import KERNELS, Bundle
 
 ABI = 1  # the version of the kernels' argument lists
 ARCHITECTURES = (87, 90, 110)  # Orin, H100 and Thor

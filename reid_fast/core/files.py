@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from reid_fast.errors import ReidError
+from reid_fast.core.errors import ReidError
 
 T = TypeVar("T")
 

@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from reid_fast.data.dataset import Modality
-from reid_fast.data.preprocess import MAX_PIXELS, Color, Pixels, as_pixels
-from reid_fast.errors import ReidError
-
-Boxes = NDArray[np.float64]  # rows of x1, y1, x2 and y2
-Rects = NDArray[np.int32]  # rows of x, y, width and height, inside the frame and not empty
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Boxes, Color, Modality, Pixels, Rects
+from reid_fast.data.preprocess import MAX_PIXELS, as_pixels
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from reid_fast.errors import ReidError
-from reid_fast.models.config import CONFIGS, HFFConfig, ModelConfig
-from reid_fast.training.recipe import Experiment, Recipe, flatten
+from reid_fast.core.errors import ReidError
+from reid_fast.formats.networks import CONFIGS, HFFConfig, ModelConfig
+from reid_fast.formats.recipe import Experiment, Recipe, flatten
 
 BUILT_IN = Path(__file__).parent / "recipes"
 EXPERIMENTS = Path(__file__).parent / "experiments"

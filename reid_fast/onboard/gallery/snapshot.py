@@ -1,14 +1,15 @@
 """A gallery in memory, as of one commit: who is closest, and whether that is close enough."""
 
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from reid_fast.data.dataset import Modality
-from reid_fast.errors import ReidError
-from reid_fast.onboard.index import Index
-from reid_fast.progress import say
-from reid_fast.runtime.embedder import Vectors
-from reid_fast.runtime.thresholds import Calibration, Threshold
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Modality, Vectors
+from reid_fast.formats.calibration import Calibration, Threshold
+from reid_fast.onboard.gallery.index import Index
+
+logger = logging.getLogger(__name__)
 
 
 class Match(NamedTuple):
@@ -41,7 +42,7 @@ class Snapshot:
                 self._limits[modality] = {of: t.score for of, t in self.thresholds(modality, self.calibration).items()}
             except ReidError as error:
                 self._limits[modality] = {}
-                say(f"No {modality} match is accepted. {error}")
+                logger.warning(f"No {modality} match is accepted. {error}")
         return self._limits.get(modality, {})
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from reid_fast.runtime.embedder import Vectors
+from reid_fast.core.types import Vectors
 
 _SCORES_PER_BLOCK, _SCORES_PER_TILE = 1 << 25, 1 << 18
 _SAMPLE, _SAMPLED = 8192, 64  # rows at most, and one in so many at most

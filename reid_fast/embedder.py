@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from reid_fast.data.dataset import MODALITIES, Modality
-from reid_fast.data.preprocess import Color, Pixels, Size, Source, as_pixels, preprocess_batch
-from reid_fast.errors import ReidError
-from reid_fast.runtime.frames import DeviceFrame, Frame, Rects, as_frame, clip_boxes
-from reid_fast.runtime.thresholds import Calibration
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Size, Vectors, modality_codes
+from reid_fast.data.frames import DeviceFrame, Frame, as_frame, clip_boxes
+from reid_fast.data.preprocess import Source, as_pixels, preprocess_batch
+from reid_fast.formats.calibration import Calibration
 
-Vectors = NDArray[np.float32]
-Codes = NDArray[np.int32]
 Self = TypeVar("Self")
 
 
@@ -163,10 +161,6 @@ def check_color(color: str, modalities: Sequence[Modality]) -> None:
         raise ReidError(f"There is no channel order {color!r}. Choose rgb, bgr or black-hot.")
     if color == "black-hot" and "visible" in modalities:
         raise ReidError("Only infrared pictures can be black-hot. Leave that setting out for visible ones.")
-
-
-def modality_codes(modalities: Iterable[Modality]) -> Codes:
-    return np.array([MODALITIES.index(modality) for modality in modalities], np.int32)
 
 
 def _as_list(images: Source | Iterable[Source]) -> list[Source]:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from reid_fast.data.dataset import Modality
-from reid_fast.errors import ReidError
-from reid_fast.models.config import ModelConfig
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Modality
+from reid_fast.formats.bundle import WEIGHTS, Bundle, is_bundle
+from reid_fast.formats.networks import ModelConfig
+from reid_fast.formats.run import Run
 from reid_fast.models.factory import load_network
 from reid_fast.models.reference import Reference
-from reid_fast.runtime.bundle import WEIGHTS, Bundle, is_bundle
-from reid_fast.training.run import Run
 
 
 @dataclass(frozen=True)

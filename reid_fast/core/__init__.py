@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, types, progress and safe files. Nothing here imports torch."""

@@ -1,0 +1,18 @@
+"""The data that a run was trained on."""
+
+from pathlib import Path
+
+from reid_fast.data.dataset import Dataset, Sample
+from reid_fast.data.generated import generated_set
+from reid_fast.formats.run import Run
+
+
+def data_of(run: Run) -> Path:
+    """The data set's path when the run started. It may have moved since."""
+    return Path(run.record.data) if run.record.data else generated_set()
+
+
+def validation_samples(run: Run, dataset: Dataset) -> list[Sample]:
+    """The images of the identities that the run held out of `dataset`, its own data."""
+    names = set(run.record.validation_identities)
+    return [sample for sample in dataset.train if sample.identity in names]

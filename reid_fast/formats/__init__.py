@@ -1,0 +1,1 @@
+"""What is stored: runs, recipes, bundles and calibrations. Nothing here imports torch."""

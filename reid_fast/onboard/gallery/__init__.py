@@ -1,0 +1,1 @@
+"""The people whom a model should recognise: one SQLite file, searched in memory."""
