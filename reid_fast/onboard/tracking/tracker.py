@@ -14,7 +14,7 @@ from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.motion import Association, CameraMotion, covered_shares
-from reid_fast.onboard.tracking.naming import SIGHTINGS_FOR_A_NAME, Naming, name_people
+from reid_fast.onboard.tracking.naming import SIGHTINGS_FOR_A_NAME, name_people
 from reid_fast.onboard.tracking.people import People, Person
 
 MAX_BOXES = 2000
@@ -194,7 +194,7 @@ class Tracker:
 
     def _name(
         self, people: list[Person], sightings: dict[Person, Vectors], boxes: Boxes, modality: Modality
-    ) -> list[Naming]:
+    ) -> list[tuple[str | None, str | None, float | None]]:
         if self.gallery is None:
             return [(None, None, None)] * len(people)
         earlier, self._snapshot = self._snapshot, self.gallery.snapshot(self._snapshot)
