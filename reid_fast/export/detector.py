@@ -1,9 +1,9 @@
 """A DETR-style detector from Hugging Face, as an ONNX file that `track` reads."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx
 import torch
@@ -14,7 +14,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.files import staged
 from reid_fast.core.types import Size
 from reid_fast.export.trace import IR_VERSION, export_onnx
-from reid_fast.onboard.detection.detector import METADATA
+from reid_fast.formats.detector import METADATA_KEY, DetectorSettings
 from reid_fast.runtime.cpu import open_session
 
 _PLAIN_PIXELS = ("rt_detr", "rt_detr_v2", "d_fine")  # the families that take values from 0 to 1
@@ -51,11 +51,13 @@ def export_detector(name: str, size: Size, out: Path) -> None:
     ):
         if not np.median(np.abs(np.sort(got, axis=1) - np.sort(want, axis=1))) < 1e-3:
             raise ReidError(f"{name} gives other results as ONNX than in PyTorch. Choose another detector.")
-    head = {
-        "person": people[0],
-        "softmax": expected[0].shape[2] > model.config.num_labels,
-        "normalise": model.config.model_type not in _PLAIN_PIXELS,
-    }
-    onnx.helper.set_model_props(graph, {METADATA: json.dumps(head), "source": Path(name).name})
+    settings = DetectorSettings(
+        person=people[0],
+        softmax=expected[0].shape[2] > model.config.num_labels,
+        normalise=model.config.model_type not in _PLAIN_PIXELS,
+    )
+    onnx.helper.set_model_props(
+        graph, {METADATA_KEY: msgspec.json.encode(settings).decode(), "source": Path(name).name}
+    )
     with staged(out) as draft:
         draft.write_bytes(graph.SerializeToString())

@@ -11,12 +11,12 @@ import numpy as np
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Pixels
 from reid_fast.data.preprocess import for_display
+from reid_fast.formats.detector import METADATA_KEY
 from reid_fast.onboard.detection.heads import IMAGENET, recognise
 from reid_fast.onboard.detection.mot import Detections
 from reid_fast.runtime.backends import Backend
 from reid_fast.runtime.foreign import open_foreign
 
-METADATA = "reid-fast"  # the key under which `reid-fast detector` notes the head's settings
 MIN_SCORE, MAX_DETECTIONS = 0.1, 1000
 _SAME_BOX = 0.6  # of intersection over union
 _TILE_OVERLAP = 0.2
@@ -29,7 +29,7 @@ class Detector:
     def __init__(self, path: Path, backend: Backend = "auto", tiles: int = 1, person_class: int | None = None) -> None:
         self._network, self._tiles = open_foreign(path, backend), tiles
         outputs = self._run(np.full((*self._network.size, 3), 0.5, np.float32))
-        noted = json.loads(self._network.metadata.get(METADATA, "{}"))
+        noted = json.loads(self._network.metadata.get(METADATA_KEY, "{}"))
         chosen = {} if person_class is None else {"person": person_class}
         self._head = dataclasses.replace(recognise(outputs), **noted | chosen)
         try:
