@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Size, Vectors, modality_codes
 from reid_fast.data.frames import DeviceFrame, Frame, as_frame, clip_boxes
-from reid_fast.data.preprocess import Source, as_pixels, preprocess_batch
+from reid_fast.data.preprocess import Source, as_pixels, preprocess_batch, to_intensity
 from reid_fast.formats.calibration import Calibration
 
 Self = TypeVar("Self")
@@ -109,6 +109,8 @@ class Embedder(ABC):
         pixels, own_color = as_frame(frame, color)
         modality = self.modality_of([np.empty((1, 1, *pixels.shape[2:]), np.uint8)], modality)
         check_color(color, [modality])
+        if modality == "infrared" and not isinstance(pixels, DeviceFrame):
+            pixels = to_intensity(pixels, own_color)
         return pixels, modality, own_color
 
     def _embed_rects(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Boxes, Color, Modality, Pixels, Rects
@@ -47,14 +47,41 @@ def as_frame(frame: Any, color: Color) -> tuple[Frame, Color]:
     return (DeviceFrame.of(frame), color) if hasattr(frame, "__cuda_array_interface__") else as_pixels(frame, color)
 
 
-def as_boxes(boxes: ArrayLike) -> Boxes:
-    corners = np.asarray(boxes, np.float64)
-    if corners.shape != (0,) and (corners.ndim != 2 or corners.shape[1] != 4):
-        raise ReidError(f"The boxes have shape {corners.shape}. Pass (N, 4) rows of x1, y1, x2, y2.")
-    return corners.reshape(-1, 4)
+def as_boxes(boxes: Any) -> Boxes:
+    """Boxes as (N, 4) float64 rows of x1, y1, x2, y2.
+
+    Args:
+        boxes: Rows that start with those four numbers; further columns, such as a score and a class, are passed over.
+            Or an object with such rows as `.xyxy`, like supervision's `Detections` and Ultralytics' `Boxes`.
+    """
+    rows = _as_numbers(getattr(boxes, "xyxy", boxes), "boxes")
+    if rows.shape == (0,):
+        return rows.reshape(0, 4)
+    if rows.ndim != 2 or rows.shape[1] < 4:
+        raise ReidError(f"The boxes have shape {rows.shape}. Pass (N, 4) rows of x1, y1, x2, y2.")
+    return rows[:, :4]
 
 
-def clip_boxes(boxes: ArrayLike, height: int, width: int) -> tuple[Rects, NDArray[np.bool_]]:
+def scores_of(boxes: Any) -> NDArray[np.float64] | None:
+    """The detector's score for each box, or None where the boxes carry none.
+
+    Args:
+        boxes: What `as_boxes` takes. Scores are read from `.confidence` (supervision) or `.conf` (Ultralytics), and
+            never from an array's fifth column, which holds a track's id or a class just as often.
+    """
+    scores = getattr(boxes, "confidence", getattr(boxes, "conf", None))
+    return None if scores is None else _as_numbers(scores, "scores")
+
+
+def _as_numbers(values: Any, what: str) -> NDArray[np.float64]:
+    try:
+        # Every kind of array has `tolist`, a tensor on the GPU too, which NumPy cannot read directly.
+        return np.array(values.tolist() if hasattr(values, "tolist") else values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ReidError(f"The {what} are not an array of numbers ({error}). Pass one row for each box.") from error
+
+
+def clip_boxes(boxes: Any, height: int, width: int) -> tuple[Rects, NDArray[np.bool_]]:
     """The whole pixels that each box touches, for the boxes that touch any, and which those are."""
     corners = np.clip(as_boxes(boxes), 0, [width, height, width, height])
     inside = (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])  # false for NaN too

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Modality, Pixels, Size
+from reid_fast.data.palettes import intensity_of
 
 Source = Pixels | str | os.PathLike[str]
 
@@ -63,9 +64,24 @@ def as_pixels(source: Source, color: Color = "rgb") -> tuple[Pixels, Color]:
     return pixels, color
 
 
+def to_intensity(pixels: Pixels, color: Color = "rgb") -> Pixels:
+    """An infrared picture in false colour as one channel of intensity; any other as the very same array.
+
+    Args:
+        pixels: An HxW or HxWx3 array. Give the whole frame where there is one: a crop shows only part of the palette.
+        color: The channel order. It keeps its meaning for the result.
+    """
+    if pixels.ndim == 2 or pixels.dtype != np.uint8:
+        return pixels
+    intensity = intensity_of(pixels[..., ::-1] if color == "bgr" else pixels)
+    return pixels if intensity is None else intensity
+
+
 def preprocess(source: Source, size: Size, modality: Modality, color: Color = "rgb") -> Pixels:
     """One image as RGB uint8 of `size`. Infrared is made grey; mean and deviation belong to the network."""
     pixels, color = as_pixels(source, color)
+    if modality == "infrared":
+        pixels = to_intensity(pixels, color)
     if pixels.dtype == np.uint16:
         pixels = stretch(pixels)
     pixels = cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_LINEAR_EXACT)

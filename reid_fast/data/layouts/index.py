@@ -5,13 +5,7 @@ import unicodedata
 from pathlib import Path
 
 from reid_fast.core.errors import ReidError
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ReidError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+from reid_fast.data.text import read_text
 
 
 def fold_name(name: str) -> str:

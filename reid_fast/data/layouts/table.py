@@ -9,7 +9,8 @@ from pathlib import Path
 from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, marked, overlap, protocols_among, split_off_test
 from reid_fast.data.folders import MODALITY_FOLDERS, entries
-from reid_fast.data.layouts.index import Locator, fold_label, fold_name, read_text
+from reid_fast.data.layouts.index import Locator, fold_label, fold_name
+from reid_fast.data.text import SPACES, find_separator, read_text, split_row
 
 SUFFIXES = (".csv", ".tsv")
 _REQUIRED = ("path", "identity", "modality")
@@ -66,12 +67,15 @@ def read_list(path: Path) -> Dataset:
 def _header(text: io.StringIO) -> tuple[int, str, list[str]] | None:
     """The first line that names two of the required columns: its number, its separator and its names."""
     for number in range(1, _MAX_LINES_ABOVE_HEADER + 2):
-        line = text.readline()[: csv.field_size_limit()].replace("\0", "")
-        for separator in ",;\t|":
-            names = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-            if len(set(names).intersection(_REQUIRED)) >= 2:
-                return number, separator, names
+        line = text.readline()
+        separator = find_separator(line, _is_header)
+        if separator and separator != SPACES:  # a title may use the same words
+            return number, separator, _names(split_row(line, separator))
     return None
+
+
+def _is_header(cells: list[str]) -> bool:
+    return len(set(_names(cells)).intersection(_REQUIRED)) >= 2
 
 
 def _names(cells: list[str]) -> list[str]:

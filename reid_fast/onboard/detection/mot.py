@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Boxes
-from reid_fast.data.layouts.index import read_text
+from reid_fast.data.text import read_text
 
 MAX_BYTES = 1 << 30
 _FORM = "Each line needs frame, id, left, top, width, height and, optionally, a score."
