@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from reid_fast.export.trace import trace
 from reid_fast.formats.bundle import IMAGES, MODALITY
 from reid_fast.models.tfcnet import TFCNet
-from reid_fast.runtime.openvino import import_openvino
+from reid_fast.runtime.backends.cpu.openvino import import_openvino
 
 
 class Stock(torch.nn.Module):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from reid_fast.core.files import staged
-from reid_fast.runtime import processor
+from reid_fast.runtime.backends.cpu import processor
 
 FILE = Path(__file__).parent / "results" / "latest.json"
 

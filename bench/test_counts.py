@@ -13,8 +13,9 @@ from bench.peers import Stock
 from reid_fast.formats.networks import CONFIGS
 from reid_fast.kernels import mda, nca, norm, resize
 from reid_fast.models.factory import create_network
-from reid_fast.models.folded import fold, fusion
+from reid_fast.models.folded import fold
 from reid_fast.models.operations import PLAIN, Operations
+from reid_fast.runtime.backends.cuda import fusion
 
 aten = torch.ops.aten
 KERNELS = Operations(

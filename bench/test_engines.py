@@ -19,8 +19,8 @@ from reid_fast.formats.networks import EdgeConfig, HFFConfig
 from reid_fast.models.devices import setting
 from reid_fast.models.hff import HFF
 from reid_fast.runtime import backends
-from reid_fast.runtime.cpu import CpuRunner
-from reid_fast.runtime.cpu_choice import RUNTIMES, chosen_runtime
+from reid_fast.runtime.backends.cpu.backend import RUNTIMES, chosen_runtime
+from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
 from reid_fast.runtime.parity import compare, stored_probes
 
 MAP_POINTS = {"fp32": 0.1, "fp16": 0.1, "int8": 0.5}
@@ -143,8 +143,8 @@ def stock_tensorrt(bundle, network, modality):
     """The stock export in fp16, through the same runner as our engine, so that only the graph differs."""
     import tensorrt
 
-    from reid_fast.runtime.trt.builder import build_plan
-    from reid_fast.runtime.trt.runner import LOGGER, TensorRTRunner
+    from reid_fast.runtime.backends.tensorrt.builder import build_plan
+    from reid_fast.runtime.backends.tensorrt.runner import LOGGER, TensorRTRunner
 
     graph = peers.stock_onnx(copy.deepcopy(network).half(), modality).SerializeToString()
     return TensorRTRunner(bundle, build_plan(tensorrt, LOGGER, graph, bundle.manifest.max_batch)).run

@@ -14,7 +14,7 @@ from reid_fast.kernels.nca import nca, nca_reference
 from reid_fast.kernels.pcl import pcl, pcl_reference
 from reid_fast.kernels.resize import resize_add, resize_add_reference, resize_concat, resize_concat_reference
 from reid_fast.kernels.support import worst_error
-from reid_fast.runtime.fastest import replay_time
+from reid_fast.runtime.backends.cuda.tuning import replay_time
 from reid_fast.training.replay import EAGER_STEPS
 from reid_fast.training.trainer import Trainer
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tensorrt_rtx as trt
 
-from reid_fast.runtime.trt.builder import build_plan
+from reid_fast.runtime.backends.tensorrt.builder import build_plan
 
 
 def for_ampere(config):

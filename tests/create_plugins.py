@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reid_fast.runtime.trt.plugins import load_plugins
+from reid_fast.runtime.backends.tensorrt.plugins import load_plugins
 
 if __name__ == "__main__":
     trt = importlib.import_module(sys.argv[1])

@@ -12,8 +12,8 @@ from reid_fast.export import fp16, int8, portable
 from reid_fast.export.build import Options, build_bundle
 from reid_fast.formats.bundle import REPORT, Bundle
 from reid_fast.kernels import nca
-from reid_fast.runtime.cpu import CpuRunner
-from reid_fast.runtime.cuda import fold_bundle
+from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
+from reid_fast.runtime.backends.cuda.runner import fold_bundle
 from reid_fast.runtime.parity import Probes, compare, stored_probes
 from tests.helpers import DEVICE, ROOT, each_network, lively_network, python, run_with
 

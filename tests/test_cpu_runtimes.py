@@ -7,8 +7,9 @@ import pytest
 
 import reid_fast
 from reid_fast.formats.bundle import Bundle
-from reid_fast.runtime import cpu_choice, processor
 from reid_fast.runtime.backends import build_engine
+from reid_fast.runtime.backends.cpu import backend as cpu_choice
+from reid_fast.runtime.backends.cpu import processor
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.parity import require_parity, stored_probes
 from tests.helpers import each_network, python
@@ -50,7 +51,7 @@ def test_the_faster_of_those_that_pass_is_remembered(bundles, monkeypatch, tmp_p
 
 def test_openvino_s_telemetry_is_never_loaded():
     code = (
-        "import sys; from reid_fast.runtime.openvino import import_openvino; import_openvino().Core();"
+        "import sys; from reid_fast.runtime.backends.cpu.openvino import import_openvino; import_openvino().Core();"
         "print([name for name in sys.modules if 'telemetry' in name])"
     )
     assert python("-c", code).stdout.strip() == "[]"

@@ -6,8 +6,8 @@ import torch
 from reid_fast.kernels import epilogue, linear, norm, support
 from reid_fast.kernels.support import TOLERANCE
 from reid_fast.models.folded import fold
-from reid_fast.models.folded.fusion import fuse
-from reid_fast.runtime.fastest import Fastest
+from reid_fast.runtime.backends.cuda.fusion import fuse
+from reid_fast.runtime.backends.cuda.tuning import Fastest
 from tests.helpers import DEVICE, each_network, lively_network
 from tests.test_kernels import LAYOUTS, maker
 

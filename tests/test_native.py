@@ -17,9 +17,9 @@ from onnx.reference.op_run import OpRun
 from reid_fast.export.kernels import compiled_kernels
 from reid_fast.formats.bundle import Bundle
 from reid_fast.models.operations import PLAIN
+from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY
+from reid_fast.runtime.backends.tensorrt.swap import DOMAIN, with_plugins
 from reid_fast.runtime.parity import compare, stored_probes
-from reid_fast.runtime.trt.plugins import LIBRARY
-from reid_fast.runtime.trt.swap import DOMAIN, with_plugins
 from reid_fast.runtime.widen import widen
 from tests.helpers import ROOT, python
 

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from reid_fast.runtime.trt.plugins import LIBRARY
+from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY
 from tests.helpers import ROOT, python
 
 pytest.importorskip("cuda.bindings")
@@ -64,7 +64,7 @@ def test_a_plugin_build_that_aborts_leaves_the_plain_engine(on_standin, standin,
     library = shutil.copy(f"{standin['LD_LIBRARY_PATH']}/libcuda.so.1", tmp_path / LIBRARY)
     arguments = [str(x) for x in (*check(made.bundle("tfcnet", "fp16"))[2:], "--modality", "infrared")]
     code = (
-        "import pathlib, sys; from reid_fast.runtime.trt import cache; from reid_fast.cli import main;"
+        "import pathlib, sys; from reid_fast.runtime.backends.tensorrt import cache; from reid_fast.cli import main;"
         f"cache.compile_plugins = lambda *_: pathlib.Path('{library}'); sys.argv[1:] = {arguments}; main()"
     )
     report = json.loads(on_standin("-c", code).stdout)

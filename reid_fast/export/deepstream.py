@@ -11,7 +11,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES
 from reid_fast.export.trace import to_model
 from reid_fast.formats.bundle import IMAGES, MODALITY
-from reid_fast.runtime.cpu import CpuRunner
+from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
 from reid_fast.runtime.parity import Probes, compare
 
 FOLDER = "deepstream"

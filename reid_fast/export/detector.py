@@ -15,7 +15,7 @@ from reid_fast.core.files import staged
 from reid_fast.core.types import Size
 from reid_fast.export.trace import IR_VERSION, export_onnx
 from reid_fast.formats.detector import METADATA_KEY, DetectorSettings
-from reid_fast.runtime.cpu import open_session
+from reid_fast.runtime.backends.cpu.onnx_runtime import open_session
 
 _PLAIN_PIXELS = ("rt_detr", "rt_detr_v2", "d_fine")  # the families that take values from 0 to 1
 

@@ -14,7 +14,7 @@ from reid_fast.core.progress import progress
 from reid_fast.export.ranges import Ranges, channel_peaks
 from reid_fast.export.trace import to_model
 from reid_fast.models.folded.base import HEAD
-from reid_fast.runtime.cpu import CpuRunner
+from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
 from reid_fast.runtime.parity import Probes
 
 # What the quantised activations may take off the mean cosine. Parity allows more, but mAP starts to move.

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from reid_fast.core.types import Pixels
 from reid_fast.export.trace import to_model
-from reid_fast.runtime.cpu import CpuRunner
+from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
 from reid_fast.runtime.parity import Probes
 
 Ranges = dict[str, tuple[float, float]]  # each tensor's lowest and highest value

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Pixels, Size
 from reid_fast.runtime.backends import Backend, choose, why_missing
-from reid_fast.runtime.cpu import open_session
+from reid_fast.runtime.backends.cpu.onnx_runtime import open_session
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def open_foreign(path: Path, backend: Backend) -> Foreign:
         raise ReidError(f"{path} cannot be run ({error}). Export it again with standard operations.") from error
 
     if choose(backend, among=("tensorrt", "cpu")) != "cpu" and why_missing("tensorrt") is None:
-        from reid_fast.runtime.trt.foreign import ForeignEngine
+        from reid_fast.runtime.backends.tensorrt.foreign import ForeignEngine
 
         names = [name, *(output.name for output in model.graph.output)]
         return Foreign(size, metadata, ForeignEngine(graph, dict(zip(names, [example, *expected], strict=True))).run)

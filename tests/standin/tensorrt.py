@@ -11,7 +11,7 @@ import driver
 import numpy as np
 import onnx
 
-from reid_fast.runtime.cpu import open_session
+from reid_fast.runtime.backends.cpu.onnx_runtime import open_session
 from reid_fast.runtime.widen import widen
 
 __version__ = os.environ.get("STANDIN_VERSION", "10.3.0")

@@ -94,7 +94,7 @@ class Index:
 @functools.cache
 def _narrow_product() -> Product:
     """ONNX Runtime's. For more than one query, NumPy's BLAS first copies every vector into a layout of its own."""
-    from reid_fast.runtime.cpu import open_session
+    from reid_fast.runtime.backends.cpu.onnx_runtime import open_session
 
     session = open_session(GEMM)
     return lambda a, b: session.run(None, {"a": a, "b": b})[0]

@@ -9,7 +9,7 @@ from reid_fast.core.types import Color, Modality, Pixels, Rects
 from reid_fast.data.frames import DeviceFrame, crop_layout
 from reid_fast.formats.bundle import KERNELS, Bundle
 from reid_fast.formats.kernels import Image, read_index
-from reid_fast.runtime.trt.device import Device
+from reid_fast.runtime.backends.tensorrt.device import Device
 
 
 class Buffer:

@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 
 from reid_fast.core.errors import OUT_OF_MEMORY, ReidError, cuda_failure
 from reid_fast.core.types import Pixels
-from reid_fast.runtime.trt.device import Device
+from reid_fast.runtime.backends.tensorrt.device import Device
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

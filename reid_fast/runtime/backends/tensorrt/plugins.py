@@ -14,7 +14,7 @@ LIBRARY = "libreid_plugins.so"
 
 def native_sources() -> Path:
     """The folder with CMakeLists.txt and kernels/: inside an installed package, or the clone's root."""
-    package = Path(__file__).parents[2]
+    package = Path(__file__).parents[3]
     return package / "native" if (package / "native").is_dir() else package.parent
 
 

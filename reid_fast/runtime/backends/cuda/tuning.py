@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reid_fast.kernels.support import TOLERANCE
-from reid_fast.models.folded.fusion import Ways
+from reid_fast.runtime.backends.cuda.fusion import Ways
 
 _CALLS, _REPLAYS = 10, 5
 

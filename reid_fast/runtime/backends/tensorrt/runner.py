@@ -15,10 +15,10 @@ from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
 from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Vectors
 from reid_fast.data.frames import DeviceFrame, Frame, used_region
 from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, MODALITY, Bundle
+from reid_fast.runtime.backends.tensorrt.builder import BATCHED, SINGLE
+from reid_fast.runtime.backends.tensorrt.cropper import Buffer, Cropper
+from reid_fast.runtime.backends.tensorrt.device import Device, open_device
 from reid_fast.runtime.engine import Runner, buckets
-from reid_fast.runtime.trt.builder import BATCHED, SINGLE
-from reid_fast.runtime.trt.cropper import Buffer, Cropper
-from reid_fast.runtime.trt.device import Device, open_device
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ import onnxruntime
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import cache_folder, staged
 from reid_fast.formats.bundle import Bundle, Graph
-from reid_fast.runtime import processor
-from reid_fast.runtime.cpu import CpuRunner
+from reid_fast.runtime.backends.cpu import processor
+from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
+from reid_fast.runtime.backends.cpu.openvino import OpenVinoRunner
 from reid_fast.runtime.engine import Engine, Runner
 from reid_fast.runtime.latency import Candidate, time_per_image
-from reid_fast.runtime.openvino import OpenVinoRunner
 from reid_fast.runtime.parity import TOLERANCES, Probes, require_parity
 
 DEFAULT, BF16 = "ONNX Runtime", "OpenVINO bf16"

@@ -14,10 +14,10 @@ import msgspec
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import cache_folder, read_record, sha256, staged, write_record
 from reid_fast.formats.bundle import Bundle, Graph
+from reid_fast.runtime.backends.tensorrt.device import open_device
+from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY, compile_plugins
 from reid_fast.runtime.latency import Candidate
 from reid_fast.runtime.parity import Probes
-from reid_fast.runtime.trt.device import open_device
-from reid_fast.runtime.trt.plugins import LIBRARY, compile_plugins
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class EngineCache:
         else:
             timings = cache_folder() / "timings" / _short(self._target)
             arguments = self._bundle.folder, self._graph.file, folder, timings, self._graph.modalities[0]
-            command = [sys.executable, "-m", "reid_fast.runtime.trt.candidate", *map(str, arguments)]
+            command = [sys.executable, "-m", "reid_fast.runtime.backends.tensorrt.candidate", *map(str, arguments)]
             code = subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode
             if code:
                 failure = f"its build ended with status {code}. If memory ran out, use a smaller --max-batch."

@@ -76,9 +76,9 @@ def adapter() -> str | None:
 
 def open_device(name: str | None = None) -> Device:
     if (name or adapter()) == "pycuda":
-        from reid_fast.runtime.trt.device_pycuda import PycudaDevice
+        from reid_fast.runtime.backends.tensorrt.device_pycuda import PycudaDevice
 
         return PycudaDevice()
-    from reid_fast.runtime.trt.device_bindings import BindingsDevice
+    from reid_fast.runtime.backends.tensorrt.device_bindings import BindingsDevice
 
     return BindingsDevice()

@@ -16,14 +16,14 @@ import tensorrt
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import write_record
 from reid_fast.formats.bundle import Bundle
+from reid_fast.runtime.backends.tensorrt.builder import build_plan
+from reid_fast.runtime.backends.tensorrt.cache import PLAN, RESULT
+from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY, load_plugins
+from reid_fast.runtime.backends.tensorrt.runner import LOGGER, TensorRTRunner
+from reid_fast.runtime.backends.tensorrt.swap import with_plugins
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.latency import Candidate, time_per_image
 from reid_fast.runtime.parity import Probes, require_parity
-from reid_fast.runtime.trt.builder import build_plan
-from reid_fast.runtime.trt.cache import PLAN, RESULT
-from reid_fast.runtime.trt.plugins import LIBRARY, load_plugins
-from reid_fast.runtime.trt.runner import LOGGER, TensorRTRunner
-from reid_fast.runtime.trt.swap import with_plugins
 
 
 def try_candidate(bundle: Bundle, file: str, folder: Path, timings: Path) -> Candidate:

@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple, get_args
 from reid_fast.core.cuda import has_gpu
 from reid_fast.core.errors import ReidError
 from reid_fast.formats.bundle import Bundle, Graph
-from reid_fast.runtime.cpu_choice import DEFAULT, RUNTIMES, choose_runtime, chosen_runtime
+from reid_fast.runtime.backends.cpu.backend import DEFAULT, RUNTIMES, choose_runtime, chosen_runtime
+from reid_fast.runtime.backends.tensorrt.cache import PLAN, EngineCache, Record
+from reid_fast.runtime.backends.tensorrt.device import adapter
+from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY, load_plugins
 from reid_fast.runtime.engine import Engine, Runner
 from reid_fast.runtime.parity import Parity, Probes, require_crop_parity, require_parity, stored_probes
-from reid_fast.runtime.trt.cache import PLAN, EngineCache, Record
-from reid_fast.runtime.trt.device import adapter
-from reid_fast.runtime.trt.plugins import LIBRARY, load_plugins
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ def _opener(bundle: Bundle, backend: Backend) -> Callable[[Graph], Runner]:
         records = {graph: cache.verified() for graph, cache in caches.items()}
         return lambda graph: _tensorrt_runner(bundle, caches[graph].folder, records[graph])
     if backend == "cuda":
-        from reid_fast.runtime.cuda import CudaRunner
+        from reid_fast.runtime.backends.cuda.runner import CudaRunner
 
         if bundle.manifest.precision == "int8":
             logger.warning("The cuda back end has no int8 kernels, so it runs this bundle in fp16.")
@@ -128,7 +128,7 @@ def _opener(bundle: Bundle, backend: Backend) -> Callable[[Graph], Runner]:
 def _tensorrt_runner(bundle: Bundle, folder: Path, record: Record) -> Runner:
     import tensorrt
 
-    from reid_fast.runtime.trt.runner import TensorRTRunner
+    from reid_fast.runtime.backends.tensorrt.runner import TensorRTRunner
 
     if LIBRARY in record.files:
         load_plugins(tensorrt, folder / LIBRARY)

@@ -9,7 +9,7 @@ import numpy as np
 
 from reid_fast.core.types import Codes, Pixels, Vectors
 from reid_fast.formats.bundle import IMAGES, MODALITY, Bundle, Graph
-from reid_fast.runtime.cpu import memory_errors
+from reid_fast.runtime.backends.cpu.onnx_runtime import memory_errors
 from reid_fast.runtime.engine import Runner
 
 _CONVERTER = "openvino.tools.ovc"

@@ -12,11 +12,11 @@ import tensorrt
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import cached_folder, sha256, staged
 from reid_fast.core.types import Pixels
-from reid_fast.runtime.trt.builder import build_plan
-from reid_fast.runtime.trt.cache import PLAN, current_target
-from reid_fast.runtime.trt.cropper import Buffer
-from reid_fast.runtime.trt.device import open_device
-from reid_fast.runtime.trt.runner import LOGGER, release
+from reid_fast.runtime.backends.tensorrt.builder import build_plan
+from reid_fast.runtime.backends.tensorrt.cache import PLAN, current_target
+from reid_fast.runtime.backends.tensorrt.cropper import Buffer
+from reid_fast.runtime.backends.tensorrt.device import open_device
+from reid_fast.runtime.backends.tensorrt.runner import LOGGER, release
 
 logger = logging.getLogger(__name__)
 

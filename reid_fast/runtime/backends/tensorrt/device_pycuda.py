@@ -11,7 +11,7 @@ from pycuda import driver as cu
 
 from reid_fast.core.errors import OUT_OF_MEMORY, ReidError, cuda_failure
 from reid_fast.core.types import Pixels
-from reid_fast.runtime.trt.device import Device
+from reid_fast.runtime.backends.tensorrt.device import Device
 
 
 @contextmanager

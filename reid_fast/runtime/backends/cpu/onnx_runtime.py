@@ -9,7 +9,7 @@ import onnxruntime
 from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
 from reid_fast.core.types import Codes, Pixels, Vectors
 from reid_fast.formats.bundle import IMAGES, MODALITY, Bundle, Graph
-from reid_fast.runtime import processor
+from reid_fast.runtime.backends.cpu import processor
 from reid_fast.runtime.engine import Runner
 
 if TYPE_CHECKING:
