@@ -7,16 +7,16 @@ from collections import deque
 from contextlib import closing
 
 from reid_fast.core.errors import ReidError
-from reid_fast.onboard.video.sources import Frame, Frames, Source
+from reid_fast.onboard.video.sources import Frames, VideoFrame, VideoSource
 
 logger = logging.getLogger(__name__)
 
 _RETRY, _POLL = 0.5, 0.1  # seconds
 
 
-def newest_frames(source: Source, stop: threading.Event) -> Frames:
+def newest_frames(source: VideoSource, stop: threading.Event) -> Frames:
     """Until `stop` is set. Frames are timed as they arrive. A source that never gives one is an error."""
-    newest: deque[Frame | Exception] = deque(maxlen=1)
+    newest: deque[VideoFrame | Exception] = deque(maxlen=1)
     arrived, done = threading.Event(), threading.Event()
 
     def read() -> None:
@@ -31,7 +31,7 @@ def newest_frames(source: Source, stop: threading.Event) -> Frames:
                         if number == before > 0:
                             logger.info(f"{source.name} is back.")
                         number, start = number + 1, start or time.monotonic()
-                        newest.append(Frame(number, time.monotonic() - start, frame.pixels))
+                        newest.append(VideoFrame(number, time.monotonic() - start, frame.pixels))
                         arrived.set()
             except ReidError as error:
                 cause = str(error)

@@ -16,7 +16,7 @@ from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.tracker import Tracker
 from reid_fast.onboard.video.live import newest_frames
 from reid_fast.onboard.video.outputs import VideoWriter, annotated, json_line, mot_lines
-from reid_fast.onboard.video.sources import Source
+from reid_fast.onboard.video.sources import VideoSource
 
 Detect = Callable[[int, Pixels], Detections]  # from a frame's number and pixels
 
@@ -35,7 +35,7 @@ class Summary(NamedTuple):
 
 
 def follow(
-    source: Source,
+    source: VideoSource,
     detect: Detect,
     tracker: Tracker,
     outputs: Outputs,

@@ -9,7 +9,7 @@ import select
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,39 +34,41 @@ _LOW_LATENCY = {"rtsp_transport": "tcp", "flags": "low_delay", "analyzeduration"
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
-class Frame(NamedTuple):
+class VideoFrame(NamedTuple):
     number: int  # from 1, counting dropped frames
     time: float  # seconds since the first frame
     pixels: Callable[[], Pixels]  # RGB or one channel; a dropped frame is never converted
 
 
-Frames = Generator[Frame, None, None]
+Frames = Generator[VideoFrame, None, None]
 
 
 @dataclass(frozen=True)
-class Source:
+class VideoSource:
     name: str  # for messages, so without a password
     live: bool
     read: Callable[[], Frames]
+    frame_labels: Sequence[int] | None = None  # for a folder, the number in the name of each frame's file
 
 
-def find_source(text: str, fps: float | None = None) -> Source:
+def find_source(text: str, fps: float | None = None) -> VideoSource:
     """`fps` replaces a recording's own frame times."""
     text = unquote(text[7:]) if text.startswith("file://") else text
     path = Path(f"/dev/video{text}" if text.isdecimal() and not Path(text).exists() else text)
     if "!" in text and re.match(r"\w+[ !]", text) and not os.path.exists(text):  # noqa: PTH110  # any length
         element = re.split("[ !]", text)[0]
-        return Source(
+        return VideoSource(
             f"The {element} pipeline", "filesrc" not in element, partial(_gstreamer, text, fps or _DEFAULT_FPS)
         )
     if url := re.match(r"([a-zA-Z][\w+]*://)(?:.*@)?([\w.:\[\]-]*)", text):
         name, recording = url[1] + url[2], re.match(r"https?://[^?]*\.(mp4|mkv|mov|avi)(\?|$)", text, re.I)
         options = {} if recording else _LOW_LATENCY
-        return Source(name, not recording, partial(_container, text, name, fps, options=options, timeout=TIMEOUT))
+        return VideoSource(name, not recording, partial(_container, text, name, fps, options=options, timeout=TIMEOUT))
     if path.is_char_device():
-        return Source(str(path), True, partial(_container, str(path), str(path), format="v4l2", timeout=TIMEOUT))
+        return VideoSource(str(path), True, partial(_container, str(path), str(path), format="v4l2", timeout=TIMEOUT))
     if path.is_dir():
-        return Source(text, False, partial(_folder, subfolder(path, "img1") or path, fps or _DEFAULT_FPS))
+        paths = _frame_files(subfolder(path, "img1") or path)
+        return VideoSource(text, False, partial(_folder, paths, fps or _DEFAULT_FPS), _frame_labels(paths))
     if not path.exists():
         shown = "of that name" if re.search("[@=]", text) else path
         raise ReidError(
@@ -75,17 +77,30 @@ def find_source(text: str, fps: float | None = None) -> Source:
         )
     if path.suffix.lower() in (".tif", ".tiff"):
         raise ReidError(f"Only the first page of {path} would be read. Save each frame as a file, and give the folder.")
-    return Source(text, False, partial(_container, f"file:{path}", text, fps))
+    return VideoSource(text, False, partial(_container, f"file:{path}", text, fps))
 
 
-def _folder(folder: Path, fps: float) -> Frames:
+def _frame_files(folder: Path) -> list[Path]:
     def natural(path: Path) -> list[Any]:  # frame9 comes before frame10
         return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"([0-9]+)", path.stem.lower()))]
 
     if not (paths := sorted(images_in(folder), key=natural)):
         raise ReidError(f"{folder} holds no images. Give a folder of frames.")
+    return paths
+
+
+def _frame_labels(paths: Sequence[Path]) -> list[int] | None:
+    """The number in each name. Of several, as in cam2_0060_v1, it is the last that grows from file to file."""
+    numbers = [[int(digits) for digits in reversed(re.findall("[0-9]+", path.stem))] for path in paths]
+    for labels in zip(*numbers, strict=False):
+        if all(earlier < later for earlier, later in itertools.pairwise(labels)):
+            return list(labels)
+    return None
+
+
+def _folder(paths: Sequence[Path], fps: float) -> Frames:
     for index, path in enumerate(paths):
-        yield Frame(index + 1, index / fps, partial(decode, path))
+        yield VideoFrame(index + 1, index / fps, partial(decode, path))
 
 
 def _container(file: Any, name: str, fps: float | None = None, **settings: Any) -> Frames:
@@ -106,7 +121,7 @@ def _container(file: Any, name: str, fps: float | None = None, **settings: Any) 
                 if start is None or stamp - start < time:  # joined recordings start their clocks again
                     start = stamp - (time + step if index else 0)
                 time = stamp - start
-                yield Frame(index + 1, time, partial(_pixels, frame))
+                yield VideoFrame(index + 1, time, partial(_pixels, frame))
     except av.FFmpegError as error:
         raise ReidError(f"{name} cannot be read as video ({error.strerror}). Check the source.") from None
 
@@ -157,7 +172,7 @@ def _gstreamer(pipeline: str, fps: float) -> Frames:
                 pixels = np.empty(shape, ">u2" if found[4] == b"65535" else "u1")
                 if process.stdout.readinto(pixels) < pixels.nbytes:  # type: ignore[attr-defined]
                     break
-                yield Frame(
+                yield VideoFrame(
                     number, (number - 1) / fps, partial(pixels.astype, pixels.dtype.newbyteorder("="), copy=False)
                 )
             if header or process.wait():
