@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 from reid_fast.export.trace import trace
 from reid_fast.formats.bundle import IMAGES, MODALITY
-from reid_fast.models.tfcnet import TFCNet
 from reid_fast.runtime.backends.cpu.openvino import import_openvino
 
 
@@ -21,10 +20,7 @@ class Stock(torch.nn.Module):
     def forward(self, images, codes):
         network = self.network
         images = images.to(network.mean.dtype).permute(0, 3, 1, 2)
-        if not isinstance(network, TFCNet):
-            return F.normalize(network(images, codes).descriptor.float())
-        pooled = network.stream(self.modality)((images - network.mean) / network.std, network.ops)
-        return F.normalize(F.normalize(network.projections(pooled[..., 0]).float(), dim=2).flatten(1))
+        return F.normalize(network.forward_one_modality(images, codes, self.modality).descriptor.float())
 
 
 def pytorch(network, modality, device="cpu", dtype=torch.float32, wrap=lambda module: module):

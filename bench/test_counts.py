@@ -12,9 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from bench.peers import Stock
 from reid_fast.formats.networks import CONFIGS
 from reid_fast.kernels import mda, nca, norm, resize
-from reid_fast.models.factory import create_network
-from reid_fast.models.folded import fold
 from reid_fast.models.operations import PLAIN, Operations
+from reid_fast.models.registry import create_network, fold
 from reid_fast.runtime.backends.cuda import fusion
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from reid_fast.core.types import MODALITIES
 from reid_fast.formats.recipe_files import load_recipe
 from reid_fast.formats.run import WEIGHTS
-from reid_fast.models.factory import create_network
+from reid_fast.models.registry import create_network
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.toml"

@@ -5,7 +5,7 @@ import torch
 
 from reid_fast.formats.recipe_files import EXPERIMENTS, load_experiment, load_recipe
 from reid_fast.formats.run import WEIGHTS
-from reid_fast.models.factory import create_network
+from reid_fast.models.registry import create_network
 from tests.helpers import ROOT, TINY
 from tests.test_benchmark_layouts import regdb_tree
 

@@ -5,7 +5,7 @@ import torch
 
 from reid_fast.kernels import epilogue, linear, norm, support
 from reid_fast.kernels.support import TOLERANCE
-from reid_fast.models.folded import fold
+from reid_fast.models.registry import fold
 from reid_fast.runtime.backends.cuda.fusion import fuse
 from reid_fast.runtime.backends.cuda.tuning import Fastest
 from tests.helpers import DEVICE, each_network, lively_network

@@ -9,9 +9,9 @@ from reid_fast.formats.networks import HFFConfig
 from reid_fast.kernels import mda, nca, support
 from reid_fast.kernels.pcl import pcl_reference
 from reid_fast.models.devices import exact_float32
-from reid_fast.models.folded import fold
-from reid_fast.models.hff import HFF, MDA
-from reid_fast.training.losses import batch_hard_triplet
+from reid_fast.models.hff.network import HFF, MDA
+from reid_fast.models.losses import batch_hard_triplet
+from reid_fast.models.registry import fold
 from tests.helpers import DEVICE, lively_network, tiny_recipe
 
 

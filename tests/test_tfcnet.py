@@ -16,10 +16,10 @@ from reid_fast.export import portable
 from reid_fast.formats.networks import TFCNetConfig
 from reid_fast.kernels import resize, support
 from reid_fast.models.devices import exact_float32
-from reid_fast.models.folded import fold
+from reid_fast.models.registry import fold
 from reid_fast.models.tfcnet import TFCNet
+from reid_fast.models.tfcnet.objective import hetero_centre, hetero_centre_triplet
 from reid_fast.training.loop import train
-from reid_fast.training.losses import hetero_centre, hetero_centre_triplet
 from tests.helpers import DEVICE, lively_network, tiny_recipe
 from tests.test_model import batch, planar
 

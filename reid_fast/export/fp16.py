@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from reid_fast.export.ranges import Ranges, is_fp32
 from reid_fast.formats.bundle import Bundle, Graph
-from reid_fast.models.folded.base import HEAD
+from reid_fast.models.folded import HEAD
 from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.widen import widen

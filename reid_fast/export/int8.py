@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from reid_fast.core.progress import progress
 from reid_fast.export.ranges import Ranges, channel_peaks
 from reid_fast.export.trace import to_model
-from reid_fast.models.folded.base import HEAD
+from reid_fast.models.folded import HEAD
 from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
 from reid_fast.runtime.parity import Probes
 

@@ -16,8 +16,8 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality
 from reid_fast.export.portable import MARK, portable_operations
 from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, MODALITY
-from reid_fast.models.folded import fold
 from reid_fast.models.network import Network
+from reid_fast.models.registry import fold
 
 # TensorRT 10.3 and ONNX Runtime 1.20 read these, and opset 19 is the first with fp16 scales for int8.
 OPSET, IR_VERSION = 19, 10

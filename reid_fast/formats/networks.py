@@ -1,6 +1,6 @@
 """A network's settings. They travel with its weights, and reading them needs no torch."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from msgspec import Meta, Struct
 
@@ -10,11 +10,16 @@ Width = Annotated[int, Meta(ge=1, le=4096)]
 
 
 class _Config(Struct, frozen=True, forbid_unknown_fields=True, tag_field="name"):
+    """The settings of every network. The fields are a recipe's `model` keys, which docs/training.md describes."""
+
     height: Side = 256
     width: Side = 128
     backbone: str = "resnet34.tv_in1k"
     pretrained: bool = True
-    streams_per_modality: ClassVar[bool] = False
+
+    streams_per_modality: ClassVar[bool] = False  # whether each modality has weights of its own
+    learns_from_teacher: ClassVar[bool] = False
+    unused_losses: ClassVar[tuple[str, ...]] = ("centre",)  # the weights in `loss` that its objective has no term for
 
     @property
     def size(self) -> tuple[int, int]:
@@ -50,10 +55,14 @@ class TFCNetConfig(_Config, frozen=True, tag="tfcnet"):
     ffn_ratio: Annotated[float, Meta(ge=0.25, le=8)] = 1.0
     stripes: Annotated[int, Meta(ge=1, le=64)] = 6
     stripe_width: Width = 512
+
     streams_per_modality: ClassVar[bool] = True
+    unused_losses: ClassVar[tuple[str, ...]] = ("pcl",)
 
 
 class EdgeConfig(_Config, frozen=True, tag="edge"):
+    """The defaults are the `edge` recipe's network."""
+
     height: Side = 128
     width: Side = 64
     backbone: str = "resnet18.tv_in1k"
@@ -61,6 +70,9 @@ class EdgeConfig(_Config, frozen=True, tag="edge"):
     stripes: Annotated[int, Meta(ge=1, le=64)] = 4
     stripe_width: Width = 64
 
+    learns_from_teacher: ClassVar[bool] = True
+
 
 ModelConfig = HFFConfig | TFCNetConfig | EdgeConfig
-CONFIGS: dict[str, ModelConfig] = {"hff": HFFConfig(), "tfcnet": TFCNetConfig(), "edge": EdgeConfig()}
+# Each network's default settings, by its `model.name`.
+CONFIGS: dict[str, ModelConfig] = {config.__struct_config__.tag: config() for config in get_args(ModelConfig)}

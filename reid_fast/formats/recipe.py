@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from reid_fast.formats.networks import HFFConfig, ModelConfig, TFCNetConfig
+from reid_fast.formats.networks import HFFConfig, ModelConfig
 
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -71,9 +71,9 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     schedule: Schedule = Schedule()
 
     def __post_init__(self) -> None:
-        foreign = "pcl" if isinstance(self.model, TFCNetConfig) else "centre"
-        if getattr(self.loss, foreign):
-            raise ValueError(f"loss.{foreign} belongs to another network, so set it to 0")
+        for name in self.model.unused_losses:
+            if getattr(self.loss, name):
+                raise ValueError(f"loss.{name} belongs to another network, so set it to 0")
 
 
 class Experiment(Struct, frozen=True, forbid_unknown_fields=True):

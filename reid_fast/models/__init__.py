@@ -1,1 +1,1 @@
-"""The networks, in plain PyTorch, and their folded forms for inference."""
+"""The networks in plain PyTorch. Each is a package with its folded form and objective, listed in `registry`."""

@@ -9,10 +9,18 @@ from torch import Tensor, nn
 
 from reid_fast.core.errors import ReidError
 
-MEAN, STD = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+MEAN = timm.data.IMAGENET_DEFAULT_MEAN
+STD = timm.data.IMAGENET_DEFAULT_STD
 
 
 def create_resnet(name: str, last_stride: int, pretrained: bool) -> ResNet:
+    """A ResNet without its classifier.
+
+    Args:
+        name: timm's name for it.
+        last_stride: 2 as usual, or 1 to keep the fourth stage's map as large as the third's.
+        pretrained: Load its ImageNet weights.
+    """
     resnet = _create(name, ResNet, "model.backbone", pretrained)
     if last_stride == 1:
         for module in resnet.layer4[0].modules():
@@ -24,13 +32,26 @@ def create_resnet(name: str, last_stride: int, pretrained: bool) -> ResNet:
 
 
 def resnet_stages(resnet: ResNet, images: Tensor) -> list[Tensor]:
+    """The output of each of the four stages, for normalised (B, 3, H, W) images."""
     maps = [resnet.maxpool(resnet.act1(resnet.bn1(resnet.conv1(images))))]
     for stage in range(1, 5):
         maps.append(resnet.get_submodule(f"layer{stage}")(maps[-1]))
     return maps[1:]
 
 
+def resnet_blocks(resnet: ResNet) -> list[nn.Module]:
+    """The residual blocks of all its stages."""
+    return [block for stage in range(1, 5) for block in resnet.get_submodule(f"layer{stage}").children()]
+
+
 def create_vit(name: str, depth: int, pretrained: bool) -> VisionTransformer:
+    """A vision transformer without its classifier.
+
+    Args:
+        name: timm's name for it.
+        depth: How many layers it must have at least.
+        pretrained: Load its ImageNet weights.
+    """
     vit = _create(name, VisionTransformer, "model.transformer", pretrained)
     if depth > len(vit.blocks):
         raise ReidError(f"{name} has {len(vit.blocks)} layers. Set model.depth to that or less.")

@@ -10,8 +10,8 @@ from reid_fast.core.types import Modality
 from reid_fast.formats.bundle import WEIGHTS, Bundle, is_bundle
 from reid_fast.formats.networks import ModelConfig
 from reid_fast.formats.run import Run
-from reid_fast.models.factory import load_network
 from reid_fast.models.reference import Reference
+from reid_fast.models.registry import load_network
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from reid_fast.core.cuda import CAPTURING
-
-Losses = dict[str, Tensor]
+from reid_fast.models.losses import Losses
 
 EAGER_STEPS = 2  # cuDNN picks its algorithms, and the kernels compile and check themselves
 

@@ -13,11 +13,10 @@ from reid_fast.core.files import sha256
 from reid_fast.data.dataset import Dataset, Sample, hold_out, identities_of, modalities_of, protocols_among
 from reid_fast.data.preprocess import decode
 from reid_fast.evaluation.protocols import matchable
-from reid_fast.formats.networks import EdgeConfig
 from reid_fast.formats.recipe import Recipe
 from reid_fast.formats.run import Aids
 from reid_fast.models.devices import best_device
-from reid_fast.models.factory import load_network
+from reid_fast.models.registry import load_network
 from reid_fast.models.trained import Trained
 from reid_fast.training.distillation import teacher_vectors, unlabelled_samples
 from reid_fast.training.trainer import Trainer
@@ -39,7 +38,7 @@ class Sources:
         samples, validation = _split(dataset, recipe)
         listing: list[object] = [(os.path.relpath(s.path, dataset.root), s.identity, s.modality) for s in dataset.train]
         unlabelled = []
-        if aids.teacher and not isinstance(recipe.model, EdgeConfig):
+        if aids.teacher and not recipe.model.learns_from_teacher:
             raise ReidError("Only the edge network learns from a teacher. Add --recipe edge.")
         for folder in filter(None, (aids.teacher, aids.finetune)):
             earlier = Trained.open(Path(folder))

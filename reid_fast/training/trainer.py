@@ -16,15 +16,14 @@ from reid_fast.core.types import Vectors, modality_codes
 from reid_fast.data.dataset import Sample, modalities_of
 from reid_fast.formats.recipe import Recipe, Schedule
 from reid_fast.models.devices import fast_dtype, mixed_precision
-from reid_fast.models.factory import create_network
-from reid_fast.models.hff import HFF
+from reid_fast.models.losses import Losses, TrainingSet
 from reid_fast.models.network import Network
+from reid_fast.models.registry import create_network, create_objective
 from reid_fast.training import ranks
 from reid_fast.training.augment import augment
 from reid_fast.training.batches import PairSampler, decode_once
 from reid_fast.training.distillation import distillation_loss
-from reid_fast.training.losses import create_objective
-from reid_fast.training.replay import Losses, Replayed
+from reid_fast.training.replay import Replayed
 
 
 def rate_factor(schedule: Schedule, step: int, steps: int, steps_per_epoch: int) -> float:
@@ -46,12 +45,12 @@ class _Model(nn.Module):
         self, images: Tensor, codes: Tensor, labels: Tensor, targets: Tensor | None = None
     ) -> dict[str, Tensor]:
         """Any unlabelled images come after this process's share of the labelled ones."""
-        with mixed_precision(images.device, self.dtype, few_tokens=isinstance(self.network, HFF)):
+        with mixed_precision(images.device, self.dtype, few_tokens=self.network.has_few_tokens):
             features = self.network(images, codes)
-        if targets is None:
-            return self.objective(features, labels)
         labelled = features._make(x if x is None else x[: len(labels) // ranks.count()] for x in features)
-        losses = self.objective(labelled, labels)
+        losses = self.objective(labelled._replace(parts=ranks.whole_batch(labelled.parts.float())), labels)
+        if targets is None:
+            return losses
         distil = distillation_loss(ranks.whole_batch(features.descriptor.float()), ranks.whole_batch(targets))
         return losses | {"loss": losses["loss"] + self.distil * distil, "distil": distil}
 
@@ -87,7 +86,9 @@ class Trainer:
 
         torch.manual_seed(recipe.seed)
         self.network = create_network(recipe.model, modalities, pretrained, fused=recipe.kernels)
-        objective = create_objective(recipe, self.network.dimension, self.sampler, both_modalities=len(modalities) == 2)
+        objective = create_objective(
+            recipe, self.network.dimension, TrainingSet(self.sampler.classes, len(modalities) == 2)
+        )
         self.dtype = fast_dtype(device) if recipe.precision == "mixed" else torch.float32
         self.modules = _Model(self.network, objective, self.dtype, recipe.loss.distil)
         self.modules.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -101,16 +102,13 @@ class Trainer:
     def _optimizer(self) -> torch.optim.Optimizer:
         """A part whose rate is scaled to zero is frozen, which also saves its weight gradients."""
         settings = self.recipe.optimizer
-        scales = {
-            "objective": 1.0,
-            "backbone": settings.backbone_scale,
-            "layers": settings.transformer_scale,  # HFF's ViT
-            "transformers": settings.transformer_scale,
-            "network": settings.rest_scale,
-        }
+        backbone, transformer = self.network.parameter_groups()
+        scales = dict.fromkeys(self.modules.parameters(), 1.0)
+        scales |= dict.fromkeys(self.network.parameters(), settings.rest_scale)
+        scales |= dict.fromkeys(nn.ModuleList(backbone).parameters(), settings.backbone_scale)
+        scales |= dict.fromkeys(nn.ModuleList(transformer).parameters(), settings.transformer_scale)
         groups: dict[float, list[Tensor]] = {}
-        for name, parameter in self.modules.named_parameters():
-            scale = next(scale for part, scale in scales.items() if part in name.split("."))
+        for parameter, scale in scales.items():
             parameter.requires_grad_(scale > 0)
             if scale > 0:
                 groups.setdefault(scale, []).append(parameter)

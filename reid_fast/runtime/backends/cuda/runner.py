@@ -18,8 +18,8 @@ from reid_fast.data.frames import DeviceFrame, Frame, used_region
 from reid_fast.formats.bundle import WEIGHTS, Bundle, Graph
 from reid_fast.kernels.crop import crop_into
 from reid_fast.models.devices import exact_float32, setting
-from reid_fast.models.factory import load_network
-from reid_fast.models.folded import Folded, fold
+from reid_fast.models.folded import Folded
+from reid_fast.models.registry import fold, load_network
 from reid_fast.runtime.backends.cuda.fusion import fuse
 from reid_fast.runtime.backends.cuda.tuning import Fastest, replay_time
 from reid_fast.runtime.engine import Runner, buckets

@@ -4,10 +4,11 @@ import copy
 
 from torch import Tensor
 
-from reid_fast.models.edge import Edge
-from reid_fast.models.folded.base import HEAD, Folded, FoldedResNet, StripeHead
+from reid_fast.core.types import Modality
+from reid_fast.models.edge.network import Edge
+from reid_fast.models.folded import HEAD, Folded, FoldedResNet
 from reid_fast.models.operations import Operations
-from reid_fast.models.stripes import pool_stripes
+from reid_fast.models.stripes import FoldedStripeHead, pool_stripes
 
 
 class _Backbone(FoldedResNet):
@@ -19,5 +20,6 @@ class _Backbone(FoldedResNet):
         return [pool_stripes(self.resnet.forward_features(self.centre(values[0])), self.stripes)]
 
 
-def fold_edge(network: Edge, ops: Operations) -> Folded:
-    return Folded({"backbone": _Backbone(network), HEAD: StripeHead(network.projections, ops)})
+def fold_edge(network: Edge, modality: Modality, ops: Operations) -> Folded:
+    """`registry.fold` for the edge network."""
+    return Folded({"backbone": _Backbone(network), HEAD: FoldedStripeHead(network.projections, ops)})

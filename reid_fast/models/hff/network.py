@@ -1,28 +1,33 @@
-"""HFF (Fu and Lim, "Hierarchical Feature Fusion for Cross-Modality Person Re-identification").
+"""The HFF network: a ResNet whose pixels are the tokens of a ViT, with NCA and MDA after each layer.
 
-docs/hff.md separates what the paper states from our reading. Shapes use B for images, N for pixels of the
-backbone's map (32), C for token width (768) and D for node width (256).
+Shapes use B for images, N for pixels of the backbone's map (32), C for token width (768) and D for node width (256).
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from reid_fast.core.types import INFRARED, VISIBLE, Modality
+from reid_fast.core.types import INFRARED, MODALITIES, VISIBLE, Modality
 from reid_fast.formats.networks import HFFConfig
 from reid_fast.kernels.mda import mda, mda_reference
 from reid_fast.kernels.nca import nca, nca_reference
-from reid_fast.models.network import Features, Network
-from reid_fast.models.pretrained import create_resnet, create_vit
+from reid_fast.models.network import Features, Network, ParameterGroups
+from reid_fast.models.pretrained import create_resnet, create_vit, resnet_blocks
 
-_MOMENTUM = 0.1
+_MOMENTUM = 0.1  # of MDA's running means, as in BatchNorm
 _POOLING_GAIN = 4
 
 
 class NCA(nn.Module):
-    """Node-level coupling attention, section 3.2: gathers the patch tokens into the class token."""
+    """Node-level coupling attention, section 3.2: gathers the patch tokens into the class token.
+
+    Args:
+        width: D.
+        fused: Use the kernel, which never stores the (N, N, D) couplings of equation 4.
+    """
 
     def __init__(self, width: int, fused: bool) -> None:
         super().__init__()
@@ -41,6 +46,11 @@ class MDA(nn.Module):
     The paper reads a class token of each modality, but a query is one image. Its partner is therefore the
     other modality's mean class token: over the batch in training and a running mean at inference, as in
     BatchNorm. A modality that training never saw keeps a mean of zero.
+
+    Args:
+        width: D.
+        pair_by_identity: In training, take the paired image of the same identity as the partner, as the paper does.
+        fused: Use the kernel.
     """
 
     running_mean: Tensor
@@ -53,50 +63,70 @@ class MDA(nn.Module):
         self.pair_by_identity = pair_by_identity
         self.operation = mda if fused else mda_reference
 
-    def forward(self, c: Tensor, modality: Tensor) -> Tensor:
+    def forward(self, c: Tensor, codes: Tensor) -> Tensor:
         """c' (B, D) and modality codes (B,) give c'' (B, D)."""
-        partner = self._training_partner(c, modality) if self.training else self.running_mean[1 - modality.long()]
-        return self.operation(c, partner.to(c.dtype), modality, self.W.weight, self.W.bias, self.Q)
+        partner = self._training_partner(c, codes) if self.training else self.running_mean[1 - codes.long()]
+        return self.operation(c, partner.to(c.dtype), codes, self.W.weight, self.W.bias, self.Q)
 
-    def _training_partner(self, c: Tensor, modality: Tensor) -> Tensor:
-        member = torch.stack([modality == VISIBLE, modality == INFRARED])[..., None]  # (2, B, 1)
+    def _training_partner(self, c: Tensor, codes: Tensor) -> Tensor:
+        member = torch.stack([codes == VISIBLE, codes == INFRARED])[..., None]  # (2, B, 1)
         count = member.sum(1)
-        mean = torch.where(count > 0, (member * c.float()).sum(1) / count.clamp(min=1), self.running_mean.clone())
+        batch_mean = (member * c.float()).sum(1) / count.clamp(min=1)
+        mean = torch.where(count > 0, batch_mean, self.running_mean.clone())
         self.running_mean.lerp_(mean.detach(), _MOMENTUM)
         partner = torch.where(member[VISIBLE], mean[INFRARED], mean[VISIBLE])
         if self.pair_by_identity:  # a training batch pairs image i with image i + B/2
             half = len(c) // 2
-            partner = torch.where((modality.roll(half) != modality)[:, None], c.roll(half, 0), partner)
+            crosses_modalities = codes.roll(half) != codes
+            partner = torch.where(crosses_modalities[:, None], c.roll(half, 0), partner)
         return partner
 
 
 class Fusion(nn.Module):
-    """What follows each ViT layer: reduce the tokens to D, apply NCA and MDA, project back and add."""
+    """What follows each ViT layer: reduce the tokens to D, apply NCA and MDA, project back and add.
+
+    Args:
+        config: Gives D, and which of NCA and MDA there are.
+        token_width: C.
+        fused: Use their kernels.
+    """
 
     def __init__(self, config: HFFConfig, token_width: int, fused: bool) -> None:
         super().__init__()
         width = config.node_width
-        self.reduce_patches, self.reduce_cls = nn.Linear(token_width, width), nn.Linear(token_width, width)
+        self.reduce_patches = nn.Linear(token_width, width)
+        self.reduce_cls = nn.Linear(token_width, width)
         self.nca = NCA(width, fused) if config.nca else None
         self.mda = MDA(width, config.partner == "identity", fused) if config.mda else None
-        self.expand_patches, self.expand_cls = nn.Linear(width, token_width), nn.Linear(width, token_width)
+        self.expand_patches = nn.Linear(width, token_width)
+        self.expand_cls = nn.Linear(width, token_width)
         for parameter in (*self.expand_patches.parameters(), *self.expand_cls.parameters()):
             nn.init.zeros_(parameter)  # the pretrained ViT starts intact
 
-    def forward(self, tokens: Tensor, modality: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, codes: Tensor) -> Tensor:
         """(B, 1 + N, C) to the same shape."""
-        c, t = self.reduce_cls(tokens[:, 0]), self.reduce_patches(tokens[:, 1:])
+        c = self.reduce_cls(tokens[:, 0])
+        t = self.reduce_patches(tokens[:, 1:])
         if self.nca:
             c = self.nca(t, c)
         if self.mda:
-            c = self.mda(c, modality)
+            c = self.mda(c, codes)
         return tokens + torch.cat([self.expand_cls(c)[:, None], self.expand_patches(t)], dim=1)
 
 
 class HFF(Network):
-    config: HFFConfig
+    """One set of weights for both modalities. `registry.create_network` describes the arguments."""
 
-    def __init__(self, config: HFFConfig, pretrained: bool = False, fused: bool = False) -> None:
+    config: HFFConfig
+    has_few_tokens = True
+
+    def __init__(
+        self,
+        config: HFFConfig,
+        modalities: Sequence[Modality] = MODALITIES,
+        pretrained: bool = False,
+        fused: bool = False,
+    ) -> None:
         super().__init__()
         self.config = config
         self.backbone = create_resnet(config.backbone, config.last_stride, pretrained)
@@ -116,7 +146,7 @@ class HFF(Network):
 
     @torch.no_grad()
     def _start_as_pooling(self) -> None:
-        """Start with a class token that is the backbone's average pixel, so that its pretraining shows at once.
+        """Make the class token start as the backbone's average pixel, which is a useful descriptor before training.
 
         With q = 0, NCA averages the patches. Each of the first C / D fusions carries one slice of an
         orthogonal basis, and the gain lets the sum outweigh what the ViT layers add.
@@ -132,16 +162,22 @@ class HFF(Network):
                 nn.init.zeros_(fusion.reduce_cls.weight)
                 nn.init.zeros_(fusion.nca.q)
 
-    def forward(self, images: Tensor, modality: Tensor) -> Features:
+    def forward(self, images: Tensor, codes: Tensor) -> Features:
         pixels = self.backbone.forward_features((images - self.mean) / self.std).flatten(2).transpose(1, 2)
         patches = self.projection(pixels)
         tokens = torch.cat([self.cls_token.expand(patches.shape[0], -1, -1), patches], dim=1) + self.position
         for index, layer in enumerate(self.layers):
             tokens = layer(tokens)
             if self.fusions:
-                tokens = self.fusions[index](tokens, modality)
+                tokens = self.fusions[index](tokens, codes)
         descriptor = self.neck(self.norm(tokens)[:, 0])
         return Features(descriptor, pixels, descriptor[:, None])
+
+    def parameter_groups(self) -> ParameterGroups:
+        return ParameterGroups(backbone=[self.backbone], transformer=[self.layers])
+
+    def blocks(self) -> list[nn.Module]:
+        return [*resnet_blocks(self.backbone), *self.layers, *self.fusions]
 
     def maps(self, modality: Modality) -> dict[str, nn.Module]:
         return {f"stage {k}": self.backbone.get_submodule(f"layer{k}") for k in range(1, 5)}

@@ -1,0 +1,74 @@
+"""What the networks' objectives share."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reid_fast.formats.recipe import Recipe
+from reid_fast.models.network import Features
+
+Losses = dict[str, Tensor]
+
+
+class TrainingSet(NamedTuple):
+    """What an objective has to know of the training images."""
+
+    identities: int
+    has_both_modalities: bool
+
+
+class Objective(nn.Module):
+    """A network's loss, with the classifiers that only training needs. It runs outside autocast.
+
+    A subclass is made from the recipe, the descriptor's dimension and a `TrainingSet`.
+
+    Args:
+        recipe: Its `loss` section gives each term's weight.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.settings = recipe.loss
+
+    def terms(self, features: Features, labels: Tensor) -> Losses:
+        """Each term before it is weighted, under the name of its weight in the recipe's `loss` section.
+
+        A batch's first half is infrared, and its second half visible. Image i and image i + B/2 show one identity,
+        and within a half, an identity's images are neighbours.
+
+        Args:
+            features: `parts` is in fp32, and holds the images of all processes. `pixels` holds this process's.
+            labels: (B,), the identity of each row of `parts`, counted from 0.
+        """
+        raise NotImplementedError
+
+    def forward(self, features: Features, labels: Tensor) -> Losses:
+        """The `terms`, and their weighted sum as "loss"."""
+        terms = self.terms(features, labels)
+        weighted = [getattr(self.settings, name) * term for name, term in terms.items()]
+        return {"loss": torch.stack(weighted).sum(), **terms}
+
+
+def create_classifier(width: int, identities: int) -> nn.Linear:
+    """A layer from `width` features to a logit for each of the `identities`, all near zero at the start."""
+    classifier = nn.Linear(width, identities, bias=False)
+    nn.init.normal_(classifier.weight, std=0.001)
+    return classifier
+
+
+def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tensor:
+    """Each anchor's farthest positive against its nearest negative: TFCNet's equation 13, averaged over the batch.
+
+    Args:
+        features: (B, width), compared by Euclidean distance.
+        labels: (B,) identities.
+        margin: How much nearer than the negative the positive has to be.
+    """
+    squares = features.square().sum(dim=1)
+    distances = (squares[:, None] + squares - 2 * features @ features.T).clamp(min=1e-12).sqrt()
+    same_identity = labels[:, None] == labels
+    farthest_positive = distances.masked_fill(~same_identity, 0).amax(dim=1)
+    nearest_negative = distances.masked_fill(same_identity, torch.inf).amin(dim=1)
+    return F.relu(farthest_positive - nearest_negative + margin).mean()
