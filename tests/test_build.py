@@ -68,7 +68,7 @@ def test_a_broken_nca_fails_parity_and_the_earlier_bundle_stays(lively_run, bund
     swapped = portable.PLAIN._replace(nca=lambda u, v, t, c, q: nca.nca_split(v, u, t, c, q))
     monkeypatch.setattr(portable, "PLAIN", swapped)
     with pytest.raises(ReidError, match="Parity failed"):
-        build_bundle(lively_run, out, Options(precision, "cpu"))
+        build_bundle(lively_run, out, Options(precision, "cpu", overwrite=True))
     assert contents(out) == contents(bundles["fp32"])
     assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
 
@@ -112,9 +112,9 @@ def test_emulation_exposes_an_overflow_that_was_missed(overflowing_run, tmp_path
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_bundle_is_rebuilt_in_place_from_its_own_weights(bundles, tmp_path):
+def test_an_earlier_bundle_is_replaced_by_one_from_another_bundles_weights(bundles, tmp_path):
     out = shutil.copytree(bundles["fp16"], tmp_path / "bundle")
-    build_bundle(out, out, Options("fp32", "cpu"))
+    build_bundle(bundles["fp16"], out, Options("fp32", "cpu", overwrite=True))
     assert reid_fast.load(out, "cpu").precision == "fp32"
     assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
 
@@ -124,7 +124,7 @@ def test_building_deletes_nothing_else(lively_run, bundles, tmp_path):
     (out / "notes.txt").write_text("mine")
     for target in (out, out / "notes.txt", lively_run):
         with pytest.raises(ReidError, match="another --out"):
-            build_bundle(lively_run, target, Options("fp32", "cpu"))
+            build_bundle(lively_run, target, Options("fp32", "cpu", overwrite=True))
     assert (out / "notes.txt").read_text() == "mine"
 
 
@@ -159,7 +159,7 @@ def test_a_sensitive_layer_is_found_and_left_in_floating_point(made, tmp_path, m
     assert "layer1" in {name.split("/")[0] for name in Bundle.open(tmp_path / "bundle").graphs[0].float_layers}
     monkeypatch.setattr(int8, "BUDGET", np.inf)
     with pytest.raises(ReidError, match="Parity failed"):
-        build_bundle(run, tmp_path / "bundle", Options("int8", "cpu"))
+        build_bundle(run, tmp_path / "other", Options("int8", "cpu"))
 
 
 def test_int8_asks_for_training_images(bundles, tmp_path):

@@ -71,7 +71,7 @@ def test_search_asks_for_what_it_cannot_know(cli, bundles, data, tmp_path):
     assert "Set --gallery-modality" in cli(*search, "--modality", "visible").err
     search = *search, "--modality", "visible", "--gallery-modality", "visible"
     assert len(cli(*search).out.splitlines()) == 4
-    assert "one of the pictures searched" in cli(*search, "--sheet", gallery / "1.png").err
+    assert "an input of this command" in cli(*search, "--sheet", gallery / "1.png").err
 
 
 @each_network

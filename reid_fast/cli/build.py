@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from reid_fast.cli.options import Backend, BackendName
+from reid_fast.cli.options import Backend, BackendName, Overwrite
 from reid_fast.core.errors import ReidError
 
 
@@ -24,6 +24,7 @@ def build(
     max_batch: Annotated[int | None, Option(min=1, max=1024, help="Larger batches are split. Default: 64.")] = None,
     memory: Annotated[int | None, Option(min=1, help="MB that one batch may need. Default: 2048.")] = None,
     deepstream: Annotated[bool, Option("--deepstream", help="Add the files for DeepStream's tracker.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Build a bundle from a run, or finish a bundle on this device. Both check parity."""
     from reid_fast.formats.bundle import Bundle, Precision, is_bundle
@@ -44,7 +45,8 @@ def build(
         from reid_fast.export.build import Options, build_bundle
 
         out = out or default_bundle(model, precision)
-        options = Options(precision, chosen, data, max_batch or Options.max_batch, memory or Options.memory, deepstream)
+        max_batch, memory = max_batch or Options.max_batch, memory or Options.memory
+        options = Options(precision, chosen, data, max_batch, memory, deepstream, overwrite)
         checks = build_bundle(model, out, options)
 
     for check in checks:

@@ -5,23 +5,27 @@ from typing import Annotated
 
 from typer import Option
 
-from reid_fast.cli.options import Model
+from reid_fast.cli.options import Model, Overwrite
+from reid_fast.core.overwrite import check_outputs
 
 
 def explain(
     model: Model,
     data: Annotated[Path, Option(help="The data set. Its test images are drawn.")],
-    out: Annotated[Path | None, Option(help="The pictures' folder. Default: pictures/<model>.")] = None,
+    out: Annotated[Path | None, Option(help="Their folder. Default: pictures/<model>.", file_okay=False)] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Draw Grad-CAM per stage, the embeddings, pixel alignment and CMC curves."""
     from reid_fast.data.layouts import read_dataset
-    from reid_fast.explain.report import write_pictures
+    from reid_fast.evaluation.protocols import samples_of
+    from reid_fast.explain.report import PICTURES, write_pictures
     from reid_fast.models.devices import best_device
     from reid_fast.models.trained import Trained
 
     trained = Trained.open(model)
     dataset = read_dataset(data, trained.trial)
-    for path in write_pictures(
-        trained.reference(best_device()), dataset, out or Path("pictures") / model.resolve().name
-    ):
+    folder = out or Path("pictures") / model.resolve().name
+    images = [sample.path for sample in (*dataset.train, *samples_of(dataset.protocols))]
+    check_outputs([folder / name for name in PICTURES], [model, *images], overwrite)
+    for path in write_pictures(trained.reference(best_device()), dataset, folder, overwrite):
         print(path)

@@ -8,8 +8,19 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import reid_fast
-from reid_fast.cli.options import Backend, BackendName, BlackHot, Json, ModalityName, Model, color_of, modality_of
+from reid_fast.cli.options import (
+    Backend,
+    BackendName,
+    BlackHot,
+    Json,
+    ModalityName,
+    Model,
+    Overwrite,
+    color_of,
+    modality_of,
+)
 from reid_fast.core.errors import ReidError
+from reid_fast.core.overwrite import check_outputs
 
 
 def search(
@@ -22,7 +33,8 @@ def search(
         Option(case_sensitive=False, help="Default: from folders named visible or infrared."),
     ] = None,
     top: Annotated[int, Option(min=1, help="Matches per query.")] = 10,
-    sheet: Annotated[Path | None, Option(help="Draw the results into this picture.")] = None,
+    sheet: Annotated[Path | None, Option(help="Draw the results into this picture.", dir_okay=False)] = None,
+    overwrite: Overwrite = False,
     black_hot: BlackHot = False,
     backend: Backend = BackendName.auto,
     as_json: Json = False,
@@ -34,12 +46,15 @@ def search(
     from reid_fast.evaluation.sheet import check_sheet, draw_sheet
 
     paths = [path for query in queries for path in searching.pictures(query)]
+    is_gallery_file = gallery.is_file() and gallery.suffix.lower() not in IMAGE_SUFFIXES
+    if sheet:
+        if is_gallery_file:
+            raise ReidError("A sheet shows a folder's pictures, and this is a gallery file. Leave --sheet out.")
+        check_outputs([sheet], [model, *paths, *searching.pictures(gallery)], overwrite)
     embedder = reid_fast.load(model, backend.value)
     asked = [searching.as_sample(embedder, path, modality_of(modality, black_hot), "--modality") for path in paths]
     color = color_of(black_hot)
-    if gallery.is_file() and gallery.suffix.lower() not in IMAGE_SUFFIXES:
-        if sheet:
-            raise ReidError("A sheet shows a folder's pictures, and this is a gallery file. Leave --sheet out.")
+    if is_gallery_file:
         vectors = embed_samples(embedder, asked, color)
         with reid_fast.Gallery(gallery, embedder, create=False) as people:
             found = {
@@ -53,7 +68,7 @@ def search(
         check_sheet(sheet, asked, known, top)
     results = searching.search(embedder, asked, known, top, color)
     if sheet:
-        draw_sheet(results, sheet)
+        draw_sheet(results, sheet, overwrite=overwrite)
     if as_json:
         print(json.dumps([asdict(result) for result in results], indent=2, default=str))
         return

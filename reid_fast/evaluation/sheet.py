@@ -19,13 +19,13 @@ _PAPER, _INK, _FAINT, _RIGHT, _WRONG = "#ffffff", "#1b1f24", "#66707a", "#1a7f37
 def check_sheet(path: Path, queries: Sequence[Sample], gallery: Sequence[Sample], top: int) -> None:
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise ReidError(f"A sheet cannot be saved as {path.name}. End the name with .png or .jpg.")
-    if path.exists() and any(path.samefile(sample.path) for sample in (*queries, *gallery)):
-        raise ReidError(f"{path} is one of the pictures searched. Save the sheet somewhere else.")
     if len(queries) * (min(top, len(gallery)) + 1) > MAX_TILES:
         raise ReidError(f"A sheet holds up to {MAX_TILES:,} pictures. Give fewer queries, or a lower --top.")
 
 
-def draw_sheet(results: Sequence[Result], path: Path, identities: dict[Path, str] | None = None) -> None:
+def draw_sheet(
+    results: Sequence[Result], path: Path, identities: dict[Path, str] | None = None, overwrite: bool = False
+) -> None:
     """With `identities`, each match is framed and marked as right or wrong."""
     columns = 1 + max(len(result.matches) for result in results)
     row_height = _HEIGHT + 3 * _LINE + 2 * _GAP
@@ -50,5 +50,5 @@ def draw_sheet(results: Sequence[Result], path: Path, identities: dict[Path, str
                 right = identities[match.path] == identities[result.query]
                 title, color = f"{title}  {'right' if right else 'wrong'}", _RIGHT if right else _WRONG
             tile(match.path, 4 * _GAP + rank * (_WIDTH + _GAP), y, title, color)
-    with staged(path) as draft:
+    with staged(path, overwrite) as draft:
         sheet.save(draft)

@@ -11,10 +11,11 @@ from reid_fast.explain import figures
 from reid_fast.explain.maps import grad_cam, pixel_cosines
 from reid_fast.models.reference import Reference
 
+PICTURES = ("heatmaps.png", "embeddings.png", "alignment.png", "cmc.png")
 _PEOPLE_IN_HEAT_MAPS, _PEOPLE_PLOTTED, _IMAGES_PER_PERSON = 4, 10, 40
 
 
-def write_pictures(model: Reference, dataset: Dataset, folder: Path) -> list[Path]:
+def write_pictures(model: Reference, dataset: Dataset, folder: Path, overwrite: bool = False) -> list[Path]:
     """The people drawn are the first by name, not the best matched."""
     require_matchable(dataset.protocols)
     samples = samples_of(dataset.protocols)
@@ -37,13 +38,13 @@ def write_pictures(model: Reference, dataset: Dataset, folder: Path) -> list[Pat
         plotted += own[:: -(-len(own) // _IMAGES_PER_PERSON)]
 
     with rc_context({"text.parse_math": False}):  # identities are users' text
-        pictures = {
-            "heatmaps.png": figures.heat_maps([sample for sample, _ in directed], heat, model.size),
-            "embeddings.png": figures.embedding_plot(plotted, vectors[[row_of[sample] for sample in plotted]]),
-            "alignment.png": figures.pixel_alignment(pairs[0], [pixel_cosines(model, p) for p in pairs], model.size),
-            "cmc.png": figures.cmc_curves(score(dataset.protocols, vectors)),
-        }
-        for name, figure in pictures.items():
-            with staged(folder / name) as draft:
+        drawn = (
+            figures.heat_maps([sample for sample, _ in directed], heat, model.size),
+            figures.embedding_plot(plotted, vectors[[row_of[sample] for sample in plotted]]),
+            figures.pixel_alignment(pairs[0], [pixel_cosines(model, p) for p in pairs], model.size),
+            figures.cmc_curves(score(dataset.protocols, vectors)),
+        )
+        for name, figure in zip(PICTURES, drawn, strict=True):
+            with staged(folder / name, overwrite) as draft:
                 figure.savefig(draft, dpi=110)
-    return [folder / name for name in pictures]
+    return [folder / name for name in PICTURES]

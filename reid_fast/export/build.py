@@ -9,6 +9,7 @@ import msgspec
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import sha256, staged, write_record
+from reid_fast.core.overwrite import check_outputs
 from reid_fast.core.types import MODALITIES, Modality
 from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.data.layouts import read_dataset
@@ -52,6 +53,7 @@ class Options:
     max_batch: int = 64
     memory: int = 2048  # MB for one batch's activations
     deepstream: bool = False
+    overwrite: bool = False  # whether to replace an earlier bundle
 
 
 def _dataset(source: Trained, options: Options) -> Dataset | None:
@@ -67,10 +69,10 @@ def _dataset(source: Trained, options: Options) -> Dataset | None:
 
 def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
     """Build `out` from a run or from another bundle's weights, and return the checks that it passed."""
+    _refuse_to_overwrite(out, model, options)
     backend, source, precision = choose(options.backend), Trained.open(model), options.precision
-    _refuse_to_overwrite(out)
     dataset = _dataset(source, options)
-    with staged(out) as draft:
+    with staged(out, options.overwrite) as draft:
         draft.mkdir()
         logger.info(f"Exporting {model} in {precision}.")
         probe_sets = _write(draft, source, dataset, options)
@@ -83,7 +85,7 @@ def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
         if backend != "cpu":
             checks += build_engine(bundle, backend, probe_sets).parity
         write_record(draft / bundles.REPORT, Report(checks))
-        _refuse_to_overwrite(out)
+        _refuse_to_overwrite(out, model, options)
     return checks
 
 
@@ -140,8 +142,8 @@ def _store_calibration(reference: Embedder, held_out: list[Sample], folder: Path
         (folder / bundles.CALIBRATION).write_bytes(msgspec.json.encode(calibration))
 
 
-def _refuse_to_overwrite(out: Path) -> None:
-    """An earlier bundle is replaced, but only if nothing else would be lost with it."""
+def _refuse_to_overwrite(out: Path, model: Path, options: Options) -> None:
+    """An earlier bundle is replaced if the user asked for that, and only if nothing else would be lost with it."""
     if not out.exists():
         return
     if not out.is_dir():
@@ -150,3 +152,4 @@ def _refuse_to_overwrite(out: Path) -> None:
     paths = [*out.iterdir(), *out.glob(f"{deepstream.FOLDER}/*")]
     if others := sorted({path.relative_to(out).as_posix() for path in paths if path.name != ".DS_Store"} - ours):
         raise ReidError(f"{out} holds {others[0]}, which building there would delete. Choose another --out.")
+    check_outputs([out], [model], options.overwrite)

@@ -30,7 +30,7 @@ class _Outputs(nn.Module):
         return outputs.logits, outputs.pred_boxes
 
 
-def export_detector(name: str, size: Size, out: Path) -> None:
+def export_detector(name: str, size: Size, out: Path, overwrite: bool = False) -> None:
     try:
         model = AutoModelForObjectDetection.from_pretrained(name, use_safetensors=True, attn_implementation="eager")
     except (OSError, ValueError) as error:
@@ -59,5 +59,5 @@ def export_detector(name: str, size: Size, out: Path) -> None:
     onnx.helper.set_model_props(
         graph, {METADATA_KEY: msgspec.json.encode(settings).decode(), "source": Path(name).name}
     )
-    with staged(out) as draft:
+    with staged(out, overwrite) as draft:
         draft.write_bytes(graph.SerializeToString())

@@ -114,9 +114,6 @@ def _continue(run: Run, trainer: Trainer, validation: list[Protocol]) -> None:
             f"{len(trainer.sampler.labels)} images of {trainer.sampler.classes} identities, "
             f"{len(run.record.validation_identities)} more held out, steps {trainer.done + 1} to {trainer.steps}."
         )
-        for name in runs.FILES:
-            for unfinished_write in run.folder.glob(f".{name}.*"):
-                shutil.rmtree(unfinished_write)
         rewind_log(run.folder, trainer.done)
     steps_per_validation = math.ceil(trainer.steps / run.recipe.validations)
     saved_at = time.monotonic()
