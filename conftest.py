@@ -18,7 +18,8 @@ def pytest_addoption(parser):
         "--run", action="append", default=[], dest="reid_runs", help="a run to benchmark (default: train one briefly)"
     )
     group.addoption("--clips", dest="reid_clips", help="folder of the real clips for the tracking benchmarks")
-    group.addoption("--batches", default="1,8,64", dest="reid_batches", help="batch sizes at which to time engines")
+    group.addoption("--batches", dest="reid_batches", help="batch sizes at which to time engines, such as 1,8,64")
+    group.addoption("--full", action="store_true", dest="reid_full", help="benchmark the largest sizes too")
     group.addoption("--require-gpu", action="store_true", help="fail where there is no GPU, rather than skip")
 
 
@@ -32,3 +33,5 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.path.is_relative_to(item.config.rootpath / "bench") and not item.config.getoption("reid_benchmark"):
         pytest.skip("needs --benchmark")
+    if item.get_closest_marker("full") and not item.config.getoption("reid_full"):
+        pytest.skip("needs --full")

@@ -1,4 +1,11 @@
-"""The models under test, and the record of results."""
+"""What every benchmark can ask for: the models under test, a timer, and a place for its results.
+
+def test_something(subject, timer, record):
+    times = timer.race({"ours": ours, "theirs": theirs})    # after asserting that both give the same answer
+    record("A table's title", {"Model": subject.name, **times})
+
+Right answers are assertions. Times and their ratios are only reported, since they depend on the machine.
+"""
 
 from pathlib import Path
 
@@ -6,6 +13,7 @@ import pytest
 
 from bench import tables
 from bench.subject import Subject
+from bench.timing import Timer
 from reid_fast.core.cuda import has_gpu
 from reid_fast.formats.recipe_files import load_recipe
 from reid_fast.formats.run import Run
@@ -14,28 +22,44 @@ from reid_fast.training.loop import train
 TABLES = {}
 
 
+def default_recipe():
+    """The name and settings of what is trained when no --run is given.
+
+    A GPU gets the full-size HFF, from scratch because its host may be offline. A CPU gets a short `edge`, with enough
+    people held out to calibrate a gallery.
+    """
+    if has_gpu():
+        return "hff-quick", ["model.pretrained=false", "model.height=256", "model.width=128", "model.last_stride=2"]
+    return "edge", ["schedule.steps=200", "validation=0.3", "validations=1"]
+
+
 def pytest_generate_tests(metafunc):
     if "subject" in metafunc.fixturenames:
-        names = [Path(folder).name for folder in metafunc.config.getoption("reid_runs")] or ["hff-quick"]
+        names = [Path(folder).name for folder in metafunc.config.getoption("reid_runs")] or [default_recipe()[0]]
         metafunc.parametrize("subject", range(len(names)), ids=names, indirect=True)
 
 
 @pytest.fixture(scope="session")
 def subjects(request, tmp_path_factory):
-    """Each --run, or else hff-quick trained here. A GPU host may be offline, so there it starts from scratch."""
+    """A `Subject` for each --run, or else for one run that is trained here."""
     data = request.config.getoption("reid_data")
     data = Path(data) if data else None
     runs = [Run.open(Path(folder)) for folder in request.config.getoption("reid_runs")]
     if not runs:
-        full_size = ["model.pretrained=false", "model.height=256", "model.width=128", "model.last_stride=2"]
-        settings = full_size if has_gpu() else [] if data else ["schedule.steps=60", "validations=1"]
-        runs = [train(load_recipe("hff-quick", settings), data, tmp_path_factory.mktemp("run") / "hff-quick")]
+        name, settings = default_recipe()
+        runs = [train(load_recipe(name, settings), data, tmp_path_factory.mktemp("run") / name)]
     return [Subject(run, data, tmp_path_factory.mktemp("bundles")) for run in runs]
 
 
 @pytest.fixture
 def subject(request, subjects):
+    """A test that takes this runs once for each of the subjects."""
     return subjects[request.param]
+
+
+@pytest.fixture
+def timer(benchmark):
+    return Timer(benchmark)
 
 
 @pytest.fixture
@@ -46,10 +70,16 @@ def clips(request):
     return Path(request.config.getoption("reid_clips"))
 
 
+@pytest.fixture
+def full(request):
+    """Whether --full asks for the largest sizes. A test or a case marked `full` runs only then."""
+    return request.config.getoption("reid_full")
+
+
 @pytest.fixture(scope="session")
 def record():
-    """Adds a row to a table. Its first column says which earlier rows of that table it replaces."""
-    return lambda table, row: TABLES.setdefault(table, []).append(row)
+    """Adds a row, a dict of columns, to the table with a title. It replaces stored rows with the same first cell."""
+    return lambda title, row: TABLES.setdefault(title, []).append(row)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch._inductor.config
 import reid_fast
 from bench import peers
 from bench.report import FRONTIER
-from bench.timing import race
+from reid_fast.core.cuda import has_gpu
 from reid_fast.export.fp16 import emulated
 from reid_fast.formats.bundle import Bundle
 from reid_fast.formats.networks import EdgeConfig, HFFConfig
@@ -55,7 +56,7 @@ def test_accuracy_of_the_graph_for_tensorrt(subject, record, precision):
     check_accuracy(subject, record, engine.backend, vectors, precision)
 
 
-def time_batches(subject, batches, contenders_for, seconds):
+def time_batches(subject, timer, batches, contenders_for):
     """Each path's times by batch, from preprocessed uint8 images in host memory to embeddings in host memory."""
     truth, table = subject.truth.only(subject.reference.modalities[:1]), {}
     for batch in batches:
@@ -70,7 +71,7 @@ def time_batches(subject, batches, contenders_for, seconds):
                 continue
             assert cosine >= (0.97 if "int8" in name else 0.99 if "default" in name else 0.999), name
             calls[name] = partial(embed, probes.images, probes.modality)
-        for name, time in race(calls, seconds).items():
+        for name, time in timer.race(calls, f"batch {batch}").items():
             table.setdefault(name, {})[batch] = time
     return table
 
@@ -86,11 +87,12 @@ def record_speed(record, title, subject, table, ratios):
 
 
 @pytest.fixture
-def batches(request):
-    return [int(batch) for batch in request.config.getoption("reid_batches").split(",")]
+def batches(request, full):
+    default = "1,8,64" if full or has_gpu() else "1,8"
+    return [int(batch) for batch in (request.config.getoption("reid_batches") or default).split(",")]
 
 
-def test_speed_on_a_cpu(subject, record, batches):
+def test_speed_on_a_cpu(subject, timer, record, batches):
     if importlib.util.find_spec("openvino") is None:
         pytest.skip("needs the openvino extra")
     for precision in MAP_POINTS:  # before the peers take their memory
@@ -111,7 +113,7 @@ def test_speed_on_a_cpu(subject, record, batches):
 
     torch.compiler.reset()
     with setting(torch._inductor.config, "freezing", True):
-        table = time_batches(subject, batches, contenders, seconds=60)  # a shared CPU is noisy
+        table = time_batches(subject, timer, batches, contenders)
     every_peer = [name for name in table if name not in ours]
     against = [["Stock, ONNX Runtime"], ["Stock, OpenVINO in fp32"], every_peer, every_peer]
     record_speed(record, "CPU speed", subject, table, dict(zip(ours, against, strict=True)))
@@ -121,16 +123,19 @@ def test_speed_on_a_cpu(subject, record, batches):
         assert ms["Stock, ONNX Runtime"] / ms["**fp32, ONNX Runtime**"] >= 1.25
 
 
-def test_accuracy_against_latency(subjects, record):
+def test_accuracy_against_latency(subjects, timer, record):
     """All in one race, beside the yardstick: a stock export of the published HFF, whose weights do not matter."""
     yardstick = CpuRunner(peers.stock_onnx(HFF(HFFConfig()).eval(), "visible"))
     calls = {"stock": partial(yardstick.run, np.zeros((1, *HFFConfig().size, 3), np.uint8), np.zeros(1, np.int32))}
     for subject in subjects:
         one = subject.truth[:1]
-        calls |= {(subject, p): partial(subject.engine(p).embed_pixels, one.images, one.modality) for p in MAP_POINTS}
-    times = race(calls)
-    stock = times.pop("stock")["ms"]
-    for (subject, precision), time in times.items():
+        for precision in MAP_POINTS:
+            embed = subject.engine(precision).embed_pixels
+            calls[f"{subject.name} {precision}"] = partial(embed, one.images, one.modality)
+    times = timer.race(calls)
+    stock = times["stock"]["ms"]
+    for subject, precision in product(subjects, MAP_POINTS):
+        time = times[f"{subject.name} {precision}"]
         scores, config = subject.scores(subject.vectors(precision)), subject.run.recipe.model
         row = {"Model": subject.name, "Network": config.__struct_config__.tag, "Data": subject.data.name}
         row |= {"Precision": precision, "Rank-1": round(100 * scores.rank1, 1), "mAP": round(100 * scores.mean_ap, 1)}
@@ -151,7 +156,7 @@ def stock_tensorrt(bundle, network, modality):
 
 
 @pytest.mark.gpu
-def test_gpu(subject, record, batches):
+def test_gpu(subject, timer, record, batches):
     network, modality = subject.reference.network, subject.reference.modalities[0]
     wraps = {
         "PyTorch eager": lambda module: module,
@@ -171,5 +176,5 @@ def test_gpu(subject, record, batches):
         others["Stock TensorRT"] = stock_tensorrt(bundle, network, modality)
     torch.compiler.reset()
     with setting(torch.backends.cudnn, "benchmark", True):
-        table = time_batches(subject, batches, lambda shape: others | ours, seconds=4)
+        table = time_batches(subject, timer, batches, lambda shape: others | ours)
     record_speed(record, "GPU speed", subject, table, dict.fromkeys(ours, others))

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-from bench.timing import race
 from reid_fast import Gallery, ReidError
 from reid_fast.data.dataset import identities_of
 from reid_fast.evaluation.calibration import calibrate
@@ -22,8 +21,8 @@ def unit(rng, count):
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-@pytest.mark.parametrize("size", [100_000, 1_000_000])
-def test_search(tmp_path, record, size):
+@pytest.mark.parametrize("size", [100_000, pytest.param(1_000_000, marks=pytest.mark.full)])
+def test_search(tmp_path, timer, record, size):
     """faiss finds the best vectors. Ours goes on to the best people, with their names and verdicts."""
     flat, rng = pytest.importorskip("faiss").IndexFlatIP(WIDTH), np.random.default_rng(0)
     vectors, model = unit(rng, size), ColourModel(dimension=WIDTH)
@@ -38,7 +37,7 @@ def test_search(tmp_path, record, size):
         queries = unit(rng, count)
         calls = {"reid-fast": partial(gallery.search, queries, "visible", K), "faiss": partial(flat.search, queries, K)}
         assert [int(m[0].name) for m in calls["reid-fast"]()] == (calls["faiss"]()[1][:, 0] // VECTORS_EACH).tolist()
-        times = race(calls, seconds=1)
+        times = timer.race(calls, f"{count} queries")
         ratio = times["faiss"]["ms"] / times["reid-fast"]["ms"]
         record("Gallery search", {"Vectors": size, "Queries": count, **times, "Speed-up": f"{ratio:.2f}"})
 

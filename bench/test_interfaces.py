@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-from bench.timing import race
 from reid_fast.core.types import modality_codes
 from reid_fast.data.clip import generated_clip
 from reid_fast.data.preprocess import decode, preprocess_batch
@@ -22,12 +21,12 @@ def python(*arguments):
     return partial(subprocess.run, [sys.executable, *map(str, arguments)], check=True, capture_output=True)
 
 
-def test_starting(record):
+def test_starting(timer, record):
     calls = {
         "import reid_fast": python("-c", "import reid_fast"),
         "reid-fast --help": python("-m", "reid_fast", "--help"),
     }
-    for name, time in race(calls, seconds=1).items():
+    for name, time in timer.race(calls).items():
         record("Commands", {"Model": "any", "New process": name, "ms": time})
         assert time["ms"] < 300
 
@@ -42,7 +41,7 @@ def write_clip(subject, video, modality):
     return video.with_suffix(".txt")
 
 
-def test_commands(subject, record, tmp_path):
+def test_commands(subject, timer, record, tmp_path):
     bundle, trial = subject.bundle("int8"), subject.dataset.protocols[0].trials[0]
     query, images = trial.query[0], len(samples_of(subject.dataset.protocols))
     for number, sample in enumerate(trial.gallery[:500]):
@@ -64,7 +63,7 @@ def test_commands(subject, record, tmp_path):
         f"search, {number + 1} images": python("-m", "reid_fast", *search, "--gallery-modality", sample.modality),
         f"track, {FRAMES} frames of 768x480 with 10 people": python("-m", "reid_fast", *track),
     }
-    for name, time in race(calls, seconds=0).items():
+    for name, time in timer.race(calls).items():
         record("Commands", {"Model": subject.name, "New process": name, "ms": time})
     for precision, seconds in subject.build_seconds.items():
         name = f"build in {precision} (once, with torch imported)"
@@ -72,7 +71,7 @@ def test_commands(subject, record, tmp_path):
 
 
 @pytest.mark.parametrize("count", [1, 20, 300])
-def test_embedding(subject, record, count):
+def test_embedding(subject, timer, record, count):
     model, rng = subject.engine("int8"), np.random.default_rng(0)
     modality = model.modalities[0]
     files = list(np.resize([s.path for s in samples_of(subject.dataset.protocols) if s.modality == modality], count))
@@ -93,7 +92,7 @@ def test_embedding(subject, record, count):
         corners = rng.uniform(0, 0.7, (count, 2)) * shape[1::-1]
         boxes = np.hstack([corners, corners + rng.uniform(0.01, 0.1, (count, 1)) * [shape[0], 3 * shape[0]]])
         calls[name] = partial(model.embed_boxes, rng.integers(256, size=shape, dtype=dtype), boxes, modality)
-    times = race(calls, seconds=3)
+    times = timer.race(calls)
     alone = times.pop("Network alone")
     extra = {name: f"{time['ms'] / alone['ms'] - 1:+.0%}" for name, time in times.items()}
     record("Embedding", {"Model": subject.name, "Crops": count, "Network alone, ms": alone, **extra})

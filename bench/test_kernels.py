@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 
-from bench.timing import race
 from reid_fast.data.generated import generated_set
 from reid_fast.data.layouts import read_dataset
 from reid_fast.formats.recipe_files import load_recipe
@@ -63,7 +62,7 @@ def peak_megabytes(call):
     ("name", "pixels"),
     [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 648), ("concat", 648), ("add", 162)],
 )
-def test_kernel(name, pixels, record):
+def test_kernel(name, pixels, timer, record):
     fused, reference, arguments = cases(pixels)[name]
     assert worst_error(fused, reference, arguments) <= 0.01  # the products around the kernel are fp16 too
     operations = {
@@ -73,7 +72,7 @@ def test_kernel(name, pixels, record):
         "kernel, CUDA graph": torch.compile(fused, mode="reduce-overhead", dynamic=False),
     }
     calls = {path: partial(forward_and_backward, operation, arguments) for path, operation in operations.items()}
-    for path, time in race(calls, seconds=1).items():
+    for path, time in timer.race(calls).items():
         memory = peak_megabytes(calls[path]) if path in ("eager reference", "kernel") else "-"
         record("Kernels", {"Operation": f"{name}, {pixels} pixels", "Path": path, "ms": time, "MB": memory})
 
@@ -91,7 +90,7 @@ def test_resize_concat_against_a_copy(record):
 
 
 @pytest.mark.parametrize("recipe", ["hff", "tfcnet"])
-def test_training_step(recipe, record):
+def test_training_step(recipe, timer, record):
     samples = read_dataset(generated_set()).train
     trainers = {
         path: Trainer(load_recipe(recipe, [f"kernels={kernels}"]), samples, torch.device("cuda"), pretrained=False)
@@ -100,5 +99,5 @@ def test_training_step(recipe, record):
     for _ in range(EAGER_STEPS + 2):
         plain, fused = (trainer.step()["loss"].item() for trainer in trainers.values())
         assert fused == pytest.approx(plain, rel=0.02)
-    for path, time in race({path: trainer.step for path, trainer in trainers.items()}).items():
+    for path, time in timer.race({path: trainer.step for path, trainer in trainers.items()}).items():
         record("Training step", {"Recipe": recipe, "Path": path, "ms": time})

@@ -5,7 +5,6 @@ import pytest
 import torch
 from torchvision import transforms
 
-from bench.timing import race
 from reid_fast.data.generated import generated_set
 from reid_fast.data.layouts import read_dataset
 from reid_fast.formats.recipe_files import load_recipe
@@ -23,7 +22,7 @@ def one_core():
 
 
 @pytest.mark.parametrize("name", ["hff", "hff-quick"])
-def test_loader(name, one_core, record):
+def test_loader(name, one_core, timer, record):
     """Both start from images that are decoded and resized already, as the public trainers' caches are."""
     recipe, samples = load_recipe(name), read_dataset(generated_set()).train
     size, settings = recipe.model.size, recipe.augment
@@ -50,6 +49,6 @@ def test_loader(name, one_core, record):
         "reid-fast": lambda: augment(torch.from_numpy(rows()), settings, rng).sub_(mean).div_(std),
     }
     assert calls["reid-fast"]().shape == calls["torchvision and PIL"]().shape
-    rates = {path: 1e3 * sampler.batch_size / time["ms"] for path, time in race(calls, seconds=2).items()}
+    rates = {path: 1e3 * sampler.batch_size / time["ms"] for path, time in timer.race(calls).items()}
     record("Loader", {"Recipe": name, "Size": f"{size[0]}x{size[1]}", **{k: round(rate) for k, rate in rates.items()}})
     assert rates["reid-fast"] >= 2000
