@@ -1,9 +1,16 @@
+import shutil
+
+import cv2
 import numpy as np
 import pytest
 
 from reid_fast import ReidError
-from reid_fast.evaluation.calibration import _pair
+from reid_fast.data.dataset import identities_of
+from reid_fast.data.fingerprints import without_training_people
+from reid_fast.data.layouts import read_dataset
+from reid_fast.evaluation.calibration import Embedded, measure_pair
 from reid_fast.formats.calibration import Calibration
+from reid_fast.formats.run import Run
 
 
 def people(count, pictures, rng):
@@ -12,10 +19,8 @@ def people(count, pictures, rng):
 
 
 def calibrated(count, rate):
-    pair = _pair(
-        "visible", "visible", {"visible": people(count, 4, np.random.default_rng(0))}, {"visible": np.arange(count)}
-    )
-    return Calibration(rate, count, [pair], {})
+    embedded = Embedded("visible", np.arange(count), people(count, 4, np.random.default_rng(0)))
+    return Calibration(rate, count, [measure_pair(embedded, embedded)], {})
 
 
 @pytest.mark.parametrize(("enrolled", "vectors", "rate"), [(1, 1, 0.01), (20, 4, 0.05), (50, 2, 0.1)])
@@ -42,3 +47,30 @@ def test_what_the_data_cannot_support_is_refused():
         calibrated(10, 0.01).thresholds("visible", {"visible": np.ones(5, int)})
     with pytest.raises(ReidError, match="no infrared pictures with visible ones"):
         calibrated(10, 0.5).thresholds("infrared", {"visible": np.ones(1, int)})
+
+
+def people_left(folder, model):
+    dataset = read_dataset(folder)
+    return identities_of(without_training_people(dataset.train, dataset, model))
+
+
+@pytest.mark.parametrize("kind", ["run", "bundle", "run that stores no fingerprints"])
+def test_training_people_are_known_by_their_pictures_not_by_place_or_label(made, data, tmp_path, kind):
+    model = made.bundle("hff", "fp16") if kind == "bundle" else made.run("hff")
+    held_out, copy = Run.open(made.run("hff")).record.validation_identities, shutil.copytree(data, tmp_path / "moved")
+    if kind.endswith("fingerprints"):
+        model = shutil.copytree(model, tmp_path / "run", ignore=shutil.ignore_patterns("fingerprints.txt"))
+        record = model / "run.json"
+        record.write_text(record.read_text().replace(Run.open(model).record.data, "/gone"))
+    assert people_left(copy, model) == held_out
+    if kind.endswith("fingerprints"):
+        return
+
+    for folder in list(copy.glob("train/*/*")):
+        folder.rename(folder.with_name(f"x{folder.name}"))
+    assert people_left(copy, model) == [f"x{name}" for name in held_out]
+
+    others = shutil.copytree(data, tmp_path / "others")
+    for path in others.glob("train/*/*/*.png"):
+        cv2.imwrite(str(path), ~cv2.imread(str(path), cv2.IMREAD_UNCHANGED))
+    assert people_left(others, model) == identities_of(read_dataset(data).train)

@@ -3,17 +3,18 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx.parser
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from reid_fast import Gallery, ReidError
-from reid_fast.onboard.gallery.index import GEMM, Index
+from reid_fast.onboard.gallery.names import canonical_name
+from reid_fast.onboard.gallery.snapshot import Snapshot, VectorIndex
 from tests.doubles import ColourModel, calibration, patch
 from tests.helpers import ROOT, environment, python
 
@@ -41,18 +42,26 @@ def test_search_gives_each_person_once_and_accepts_nobody_without_a_threshold(ga
 def test_the_index_equals_a_search_by_brute_force(seed, size, people, k):
     rng = np.random.default_rng(seed)
     vectors, owners = rng.normal(size=(size, 8)).astype(np.float32), rng.integers(people, size=size)
-    index, queries = Index(8), rng.normal(size=(rng.choice([1, 3, 20]), 8)).astype(np.float32)
-    for rows in np.array_split(np.arange(size), min(size, 3)):
-        index.extend([str(owner) for owner in owners[rows]], vectors[rows])
-    for scores, found in zip(queries @ vectors.T, index.search(queries, k), strict=True):
+    index, queries = VectorIndex(), rng.normal(size=(rng.choice([1, 3, 20]), 8)).astype(np.float32)
+    for part, rows in enumerate(np.array_split(np.arange(size), min(size, 3))):
+        index.extend([str(owner) for owner in owners[rows]], vectors[rows], ("visible", "infrared")[part % 2])
+    snapshot = Snapshot(index, None, "")
+    index.extend(["too late"] * len(queries), 100 * queries, "visible")
+    for scores, found in zip(queries @ vectors.T, snapshot.search(queries, "visible", k), strict=True):
         best = sorted(((scores[owners == owner].max(), str(owner)) for owner in np.unique(owners)), reverse=True)[:k]
-        assert [name for name, _ in found] == [name for _, name in best]
-        np.testing.assert_allclose([score for _, score in found], [score for score, _ in best], atol=1e-5)
+        assert [match.name for match in found] == [name for _, name in best]
+        np.testing.assert_allclose([match.score for match in found], [score for score, _ in best], atol=1e-5)
 
 
-def test_the_serialised_product_is_this_graph():
-    source = '<ir_version: 10, opset_import: ["": 19]> g (float[] a, float[] b) => (float[] c) { c = Gemm(a, b) }'
-    assert onnx.printer.to_text(onnx.load_from_string(GEMM)) == onnx.printer.to_text(onnx.parser.parse_model(source))
+def test_a_large_gallery_is_searched_without_onnx_runtime(tmp_path):
+    program = """
+import sys, numpy as np, reid_fast
+from tests.doubles import ColourModel
+gallery = reid_fast.Gallery(sys.argv[1], ColourModel())
+gallery.add("many", np.ones((20_000, 3)), "visible")
+print(gallery.search(np.ones((5, 3)), "visible")[4][0].name, "onnxruntime" in sys.modules)
+"""
+    assert python("-c", program, tmp_path / "team.db").stdout.split() == ["many", "False"]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +72,7 @@ def test_the_serialised_product_is_this_graph():
         ("a", np.ones((2, 4)), r"\(N, 3\)"),
         ("a", [], "no vectors"),
         (" ", RED, "cannot be a name"),
+        ("\u200b\ufeff", RED, "cannot be a name"),
         ("a\nb", RED, "cannot be a name"),
         ("a" * 201, RED, "cannot be a name"),
     ],
@@ -87,6 +97,60 @@ def test_names_are_text(gallery):
     for name in ("x'); DROP TABLE vectors;--", "007", " Zoe\u0308 ", "Zo\u00eb"):
         gallery.add(name, BLUE, "visible")
     assert gallery.names() == ["007", "Zo\u00eb", "green", "red", "x'); DROP TABLE vectors;--"]
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [
+        *(("ann", f"{mark}an{mark}n{mark}") for mark in "\u200b\ufeff\u00ad\u200c\u200d\u200e\u2060\ufe0f\u3164"),
+        *(("ann lee", f"ann{space}lee") for space in ("\u00a0", "  ", "\u3000", " \u200b ", "\u202f", "\u2800")),
+        ("ann", "\uff41\uff4e\uff4e"),  # full width
+        ("fiona", "\ufb01ona"),
+        ("Zo\u00eb", "Zoe\u200b\u0308"),
+        ("\u0631\u0636\u0627", "\u0631\u200c\u0636\u0627\u200c"),  # these letters do not join anyway
+        ("\u0639\u0644\u06cc\u200c\u0631\u0636\u0627", "\u0639\u0644\u06cc\u200c\u200b\u200c\u0631\u0636\u0627"),
+    ],
+)
+def test_names_that_look_the_same_are_the_same(gallery, name, variant):
+    gallery.add(name, BLUE, "visible")
+    gallery.add(variant, BLUE, "visible")
+    assert (name, 2, 0, 0) in gallery.entries()
+    gallery.remove(variant)
+    assert gallery.names() == ["green", "red"]
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("Ann", "ann"),
+        ("team\u00b2", "team2"),
+        ("\u0639\u0644\u06cc\u200c\u0631\u0636\u0627", "\u0639\u0644\u06cc\u0631\u0636\u0627"),  # Persian
+        ("\u0915\u094d\u200d\u0937", "\u0915\u094d\u0937"),  # Devanagari, with a half form and without
+        ("\U0001f469\u200d\U0001f692", "\U0001f469\U0001f692"),  # a firefighter; a woman and a fire engine
+        ("\U0001f3f4\U000e0067\U000e0062\U000e0077\U000e006c\U000e0073\U000e007f", "\U0001f3f4"),  # Wales
+    ],
+)
+def test_names_that_look_different_stay_as_given(gallery, name, other):
+    gallery.add(name, BLUE, "visible")
+    gallery.add(other, BLUE, "visible")
+    assert set(gallery.names()) == {"green", "red", name, other}
+
+
+@given(st.text(st.sampled_from("a e\u0308\u00a8\u200b\u200c\u200d\u0644\u064e\u0915\u094d\u2764\U0001f3f4\U000e0067")))
+def test_a_listed_name_stands_for_itself(text):
+    listed = canonical_name(text)
+    assert canonical_name(listed) == listed == canonical_name(unicodedata.normalize("NFD", text))
+
+
+def test_stored_variants_of_a_name_are_one_person_and_are_all_erased(gallery):
+    with sqlite3.connect(gallery.path) as db:
+        rows = [(name, BLUE.astype("<f4").tobytes()) for name in ("ann", "an\u200bn", "\ufeffann", "\u200b")]
+        db.executemany("INSERT INTO vectors (name, modality, vector) VALUES (?, 'visible', ?)", rows)
+    assert gallery.entries()[:2] == [("\\u200b", 1, 0, 0), ("ann", 3, 0, 0)]
+    assert sorted(match.name for match in gallery.search(BLUE, "visible", k=9)[0]) == gallery.names()
+    gallery.remove("ann")
+    gallery.remove("\\u200b")
+    assert db.execute("SELECT DISTINCT name FROM vectors ORDER BY name").fetchall() == [("green",), ("red",)]
 
 
 def test_other_weights_are_refused_by_name(gallery):
@@ -191,6 +255,32 @@ def test_migration_is_whole_or_not_at_all(gallery):
         gallery.add("late", RED, "visible")
 
 
+@pytest.mark.parametrize(
+    ("from_validation", "comparisons", "reason"),
+    [(True, 10**6, None), (True, 500, "cannot support a false-match rate of 0.1%"), (False, 10**6, "other weights")],
+)
+def test_migration_keeps_the_rate_or_accepts_nobody(tmp_path, caplog, from_validation, comparisons, reason):
+    gallery, new = Gallery(tmp_path / "team.db", ColourModel()), ColourModel("retrained")
+    new.calibration = lambda: calibration(comparisons=comparisons)
+    gallery.add("blue", BLUE, "visible", [patch("blue")])
+    gallery.set_calibration(replace(calibration(), rate=0.001, from_validation=from_validation))
+    gallery.migrate(new)
+    migrated = Gallery(gallery.path, new)
+    assert migrated.calibration.rate == 0.001
+    assert migrated.search(BLUE, "visible")[0][0].accepted == (reason is None)
+    assert reason in caplog.text if reason else not caplog.text
+
+
+@pytest.mark.parametrize("pairs", [slice(None), slice(1)], ids=["both calibrated", "visible calibrated"])
+def test_a_second_modality_of_an_enrolled_person_leaves_them_accepted(tmp_path, pairs):
+    gallery, just_enough = Gallery(tmp_path / "team.db", ColourModel()), calibration(comparisons=100)
+    gallery.add("red", RED, "visible")
+    gallery.set_calibration(replace(just_enough, pairs=just_enough.pairs[pairs]))
+    gallery.add("red", GREEN, "infrared")
+    by_visible, by_infrared = gallery.search([RED, GREEN], "visible")
+    assert (by_visible[0].accepted, by_infrared[0].accepted) == (True, pairs.stop is None)
+
+
 def test_a_gallery_that_outgrows_its_calibration_accepts_nobody(gallery, caplog):
     gallery.set_calibration(calibration(comparisons=250))
     assert gallery.search(RED, "visible")[0][0].accepted
@@ -225,9 +315,10 @@ def test_the_commands_from_enrolment_to_erasure(cli, made, data, tmp_path):
     calibrate = "gallery", "calibrate", "g.db", "--model", bundle
     assert "3 held-out people cannot support a false-match rate of 1%" in cli(*calibrate).err
     assert "Write 1% as 0.01" in cli(*calibrate, "--rate", 5).err
-    assert "from 3 people" in cli(*calibrate[:-1], run, "--rate", 0.2).out
+    assert "from 3 of the model's validation people" in cli(*calibrate[:-1], run, "--rate", 0.2).out
     report = json.loads(cli(*calibrate, "--data", data, "--all", "--rate", 0.05, "--json").out)
-    assert (report["people"], [row["query"] for row in report["thresholds"]]) == (17, ["visible", "infrared"])
+    assert (report["people"], [row["query"] for row in report["thresholds"]]) == (8, ["visible", "infrared"])
+    assert "rate of 4%, from 8 people" in cli(*calibrate, "--rate", 0.04).out
     search = photos / "0.png", "--gallery", "g.db", "--modality", "visible"
     assert "1.000  accepted  a" in cli("search", bundle, *search).out
 
@@ -240,7 +331,9 @@ def test_the_commands_from_enrolment_to_erasure(cli, made, data, tmp_path):
     assert best_scores(*queries) == pytest.approx([best_scores(query)[0] for query in queries], abs=1e-4)
 
     assert "gallery migrate" in cli("search", other, *search).err
-    assert "no threshold" in cli("gallery", "migrate", "g.db", "--model", other).out
+    assert "rate of 4% was calibrated for other weights" in cli("gallery", "migrate", "g.db", "--model", other).out
+    assert "cannot support a false-match rate of 4%" in cli(*calibrate[:-1], other).err
+    assert "rate of 4%, from 8 people" in cli(*calibrate[:-1], other, "--data", data, "--all").out
     assert json.loads(cli("search", other, *search, "--json").out)[0]["matches"][0]["score"] == pytest.approx(1)
     assert cli("gallery", "remove", "g.db", "a").ok
     assert len(cli("gallery", "list", "g.db").out.splitlines()) == 1

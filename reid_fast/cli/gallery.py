@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import reid_fast
 from reid_fast.cli.options import Backend, BackendName, BlackHot, Command, Json, ModalityName, color_of, modality_of
 from reid_fast.core.errors import ReidError
+
+if TYPE_CHECKING:
+    from reid_fast.onboard.gallery.gallery import Gallery
 
 File = Annotated[Path, Argument(help="The gallery.")]
 Name = Annotated[str, Argument(help="The person.")]
@@ -58,55 +61,45 @@ def remove(file: File, name: Name) -> None:
 def calibrate(
     file: File,
     model: Model,
-    rate: Annotated[float, Option(help="Of false matches, per picture of an unenrolled person.")] = 0.01,
-    data: Annotated[
-        Path | None, Option(help="Use this set's test people. Default: the model's validation people.")
+    rate: Annotated[
+        float | None,
+        Option(help="Of false matches, per picture of an unenrolled person. Default: the gallery's own, or 0.01."),
     ] = None,
-    everyone: Annotated[bool, Option("--all", help="Use all of --data: the model was trained on none of it.")] = False,
+    data: Annotated[
+        Path | None,
+        Option(help="Measure on this set's test people. Default: those used before, or the model's validation people."),
+    ] = None,
+    everyone: Annotated[bool, Option("--all", help="Use the training split of --data too.")] = False,
     backend: Backend = BackendName.auto,
     as_json: Json = False,
 ) -> None:
     """Set the score above which a match is accepted, from people whom the model was not trained on."""
     from msgspec.structs import replace
 
-    from reid_fast.data.layouts import read_dataset
-    from reid_fast.data.runs import data_of, validation_samples
-    from reid_fast.evaluation import calibration as calibrating
-    from reid_fast.evaluation.protocols import samples_of
-    from reid_fast.formats.run import Run, has_started
+    from reid_fast.evaluation.calibration import calibrate_on_dataset, calibrate_on_validation
+    from reid_fast.formats.calibration import DEFAULT_RATE
 
-    if not 0 < rate < 1:
+    if rate is not None and not 0 < rate < 1:
         raise ReidError(f"A false-match rate is between 0 and 1, not {rate}. Write 1% as 0.01.")
+    if everyone and not data:
+        raise ReidError("--all means everyone in a data set. Name the set with --data.")
     embedder = reid_fast.load(model, backend.value)
     with reid_fast.Gallery(file, embedder, create=False) as gallery:
+        own = gallery.own_calibration
+        rate = rate or (own.rate if own else DEFAULT_RATE)
         if data:
-            dataset = read_dataset(data, embedder.trial)
-            samples = [*samples_of(dataset.protocols), *(dataset.train if everyone else ())]
-            calibration = calibrating.calibrate(embedder, samples, rate)
-        elif has_started(model):
-            run = Run.open(model)
-            samples = validation_samples(run, read_dataset(data_of(run), embedder.trial))
-            calibration = calibrating.calibrate(embedder, samples, rate)
-        elif stored := embedder.calibration():
-            calibration = replace(stored, rate=rate)
+            calibration = calibrate_on_dataset(embedder, data, rate, everyone)
+        elif own and own.pairs:
+            calibration = replace(own, rate=rate)
         else:
-            raise ReidError(f"{model} came with no calibration. Give people it was not trained on as --data.")
+            calibration = calibrate_on_validation(embedder, rate)
         gallery.set_calibration(calibration)
-        rows: list[dict[str, Any]] = [
-            {
-                "query": query,
-                "enrolled": enrolled,
-                "threshold": t.score,
-                "interval": [t.low, t.high],
-                "min_height": height,
-            }
-            for query, height in calibration.min_height.items()
-            for enrolled, t in gallery.thresholds(query).items()
-        ]
+        rows = _threshold_rows(gallery)
     if as_json:
         print(json.dumps({"rate": rate, "people": calibration.people, "thresholds": rows}, indent=2))
         return
-    print(f"For a false-match rate of {100 * rate:.3g}%, from {calibration.people} people:")
+    whom = "of the model's validation people" if calibration.from_validation else "people"
+    print(f"For a false-match rate of {100 * rate:.3g}%, from {calibration.people} {whom}:")
     for row in rows:
         print(
             "  {query} against {enrolled}: above {threshold:.3f} (95% interval of the rate: {interval[0]:.2%} to "
@@ -114,12 +107,30 @@ def calibrate(
         )
 
 
+def _threshold_rows(gallery: "Gallery") -> list[dict[str, Any]]:
+    """A row for each pair of modalities that has a threshold. The reason is logged for each that has none."""
+    snapshot = gallery.snapshot()
+    heights = snapshot.calibration.min_height if snapshot.calibration else {}
+    return [
+        {"query": query, "enrolled": enrolled, "threshold": score, "interval": [low, high], "min_height": height}
+        for query, height in heights.items()
+        for enrolled, (score, low, high) in snapshot.thresholds(query).items()
+    ]
+
+
 def migrate(file: File, model: Model, backend: Backend = BackendName.auto) -> None:
-    """Carry a gallery that has its crops over to other weights."""
+    """Carry a gallery that has its crops over to other weights. Its false-match rate stays."""
     with reid_fast.Gallery(file) as gallery:
         gallery.migrate(reid_fast.load(model, backend.value))
-        remark = "" if gallery.calibration else " It has no threshold: set one with reid-fast gallery calibrate."
-    print(f"{file} now belongs to {model}.{remark}")
+        snapshot = gallery.snapshot()
+    print(f"{file} now belongs to {model}.")
+    if snapshot.calibration is None:
+        print("It has no threshold. Set one with: reid-fast gallery calibrate")
+        return
+    reasons = [snapshot.calibration.unsupported(query, snapshot.counts) for query in gallery.model.modalities]
+    print(f"Its false-match rate is {100 * snapshot.calibration.rate:.3g}%.")
+    for reason in dict.fromkeys(reason for each in reasons for reason in each.values()):
+        print(f"Matches with no threshold are not accepted. {reason}")
 
 
 COMMANDS: dict[str, Command] = {

@@ -12,6 +12,7 @@ from reid_fast.core.files import sha256, staged, write_record
 from reid_fast.core.overwrite import check_outputs
 from reid_fast.core.types import MODALITIES, Modality
 from reid_fast.data.dataset import Dataset, Sample
+from reid_fast.data.fingerprints import save_fingerprints, training_fingerprints
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.runs import data_of, validation_samples
 from reid_fast.embedder import Embedder
@@ -26,6 +27,7 @@ from reid_fast.export.trace import export_graph
 from reid_fast.formats import bundle as bundles
 from reid_fast.formats.bundle import Bundle, File, Manifest, Precision
 from reid_fast.formats.calibration import DEFAULT_RATE
+from reid_fast.formats.run import FINGERPRINTS
 from reid_fast.models.trained import Trained
 from reid_fast.runtime.backends import Backend, build_engine, choose
 from reid_fast.runtime.parity import Parity, Probes, require_parity
@@ -36,6 +38,7 @@ _SHARED_GRAPH = "model"
 _OUR_NAMES = {
     *(bundles.MANIFEST, bundles.REPORT, bundles.WEIGHTS, bundles.PROBES, bundles.KERNELS, bundles.CALIBRATION),
     deepstream.FOLDER,
+    FINGERPRINTS,
     *(f"{name}{suffix}" for name in (_SHARED_GRAPH, *MODALITIES) for suffix in (".onnx", ".cpu.onnx")),
     *(f"{deepstream.FOLDER}/{name}{suffix}" for name in MODALITIES for suffix in (".onnx", ".yml")),
 }
@@ -122,6 +125,8 @@ def _write(folder: Path, source: Trained, dataset: Dataset | None, options: Opti
         _store_calibration(reference, validation_samples(source.run, dataset), folder)
     elif source.bundle and bundles.CALIBRATION in source.bundle.manifest.files:
         shutil.copyfile(source.bundle.file(bundles.CALIBRATION), folder / bundles.CALIBRATION)
+    if fingerprints := training_fingerprints(reference.folder, dataset):
+        save_fingerprints(fingerprints, folder)
     if kernels := compiled_kernels():
         shutil.copytree(kernels, folder / bundles.KERNELS)
     paths = [*folder.glob("*.*"), *folder.glob(f"{bundles.KERNELS}/*")]

@@ -18,7 +18,8 @@ FORMAT = 1
 RUNS = Path("runs")
 RECORD, RECIPE, METRICS = "run.json", "recipe.toml", "metrics.jsonl"
 WEIGHTS, STATE, EVENTS = "weights.safetensors", "state.safetensors", "events.out.tfevents.0"
-FILES = (RECORD, RECIPE, METRICS, EVENTS, WEIGHTS, STATE)
+FINGERPRINTS = "fingerprints.txt"  # of training pictures, in a run and in its bundles
+FILES = (RECORD, RECIPE, METRICS, EVENTS, WEIGHTS, STATE, FINGERPRINTS)
 
 
 class Aids(msgspec.Struct, frozen=True):

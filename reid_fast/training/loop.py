@@ -19,6 +19,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.files import staged
 from reid_fast.core.progress import progress
 from reid_fast.data.dataset import Protocol, identities_of, modalities_of, protocols_among
+from reid_fast.data.fingerprints import fingerprints_of, save_fingerprints, training_fingerprints
 from reid_fast.data.generated import generated_set
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.runs import data_of
@@ -53,6 +54,8 @@ def train(recipe: Recipe, data: Path | None, folder: Path, aids: Aids = NO_AIDS)
         if ranks.leads():
             runs.refuse_to_overwrite(folder)
             run.save()
+            inherited = [training_fingerprints(Path(earlier)) for earlier in (aids.teacher, aids.finetune) if earlier]
+            save_fingerprints(fingerprints_of(sources.samples).union(*inherited), folder)
         _continue(run, trainer, protocols_among(sources.validation))
     return run
 

@@ -1,53 +1,115 @@
-"""A gallery in memory, as of one commit: who is closest, and whether that is close enough."""
+"""A gallery in memory: each person's score for a query, and whether that score is high enough."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from reid_fast.core.errors import ReidError
+import numpy as np
+from numpy.typing import NDArray
+
 from reid_fast.core.types import Modality, Vectors
 from reid_fast.formats.calibration import Calibration, Threshold
-from reid_fast.onboard.gallery.index import Index
 
 logger = logging.getLogger(__name__)
 
+_VECTORS_PER_TILE = 4096
+_SCORES_PER_BLOCK = 1 << 22  # queries times people: bounds the memory that a search takes
+
 
 class Match(NamedTuple):
+    """An enrolled person, as compared with one query."""
+
     name: str
     score: float  # the cosine with that person's closest vector
     accepted: bool  # whether it passes the calibrated threshold; never, where there is none
 
 
-class Snapshot:
-    def __init__(self, indexes: Mapping[Modality, Index], calibration: Calibration | None, checksum: str) -> None:
-        self.indexes = {modality: index for modality, index in indexes.items() if index.size}
-        self.calibration, self.checksum = calibration, checksum
-        self._limits: dict[Modality, dict[Modality, float]] = {}
+class _Tile(NamedTuple):
+    """A few thousand vectors, grouped by person. A tile never changes, so any thread may read it."""
 
-    def thresholds(self, query: Modality, calibration: Calibration) -> dict[Modality, Threshold]:
-        return calibration.thresholds(query, {modality: index.counts() for modality, index in self.indexes.items()})
+    columns: Vectors  # (D, N): BLAS multiplies a few queries by columns up to twice as fast as by rows
+    people: NDArray[np.intp]  # the number of each group's person
+    starts: NDArray[np.intp]  # each group's first column
+    counts: NDArray[np.intp]  # and its length
+
+
+class VectorIndex:
+    """The vectors that have been read from a gallery's file so far."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}  # of the people, from 0 in order of enrolment
+        self.tiles: dict[Modality, list[_Tile]] = {}
+
+    def extend(self, names: Sequence[str], vectors: Vectors, modality: Modality) -> None:
+        """Add (N, D) vectors, each with its person's name."""
+        owners = np.array([self.numbers.setdefault(name, len(self.numbers)) for name in names], np.intp)
+        tiles = self.tiles.setdefault(modality, [])
+        if tiles and tiles[-1].columns.shape[1] < _VECTORS_PER_TILE:
+            unfilled = tiles.pop()
+            owners = np.concatenate([np.repeat(unfilled.people, unfilled.counts), owners])
+            vectors = np.concatenate([unfilled.columns.T, vectors])
+        for start in range(0, len(owners), _VECTORS_PER_TILE):
+            rows = start + np.argsort(owners[start : start + _VECTORS_PER_TILE])
+            people, starts, counts = np.unique(owners[rows], return_index=True, return_counts=True)
+            tiles.append(_Tile(np.ascontiguousarray(vectors[rows].T), people, starts, counts))
+
+
+class Snapshot:
+    """A gallery as of one commit. Later changes to the file or the index do not reach it."""
+
+    def __init__(self, index: VectorIndex, calibration: Calibration | None, checksum: str) -> None:
+        self.names, self.calibration, self.checksum = list(index.numbers), calibration, checksum
+        self._tiles = {modality: tuple(tiles) for modality, tiles in index.tiles.items()}
+        self._thresholds: dict[Modality, dict[Modality, Threshold]] = {}
+        self.counts = {modality: np.zeros(len(self.names), np.intp) for modality in self._tiles}  # of vectors
+        for modality, tiles in self._tiles.items():
+            for tile in tiles:
+                self.counts[modality][tile.people] += tile.counts
+
+    def thresholds(self, query: Modality) -> dict[Modality, Threshold]:
+        """For queries of one modality, by the modality enrolled. For each that has none, the reason is logged once."""
+        if self.calibration and query not in self._thresholds:
+            reasons = self.calibration.unsupported(query, self.counts)
+            for enrolled, reason in reasons.items():
+                logger.warning(f"No match of {query} with {enrolled} pictures is accepted. {reason}")
+            has_any = len(reasons) < len(self.counts)
+            self._thresholds[query] = self.calibration.thresholds(query, self.counts) if has_any else {}
+        return self._thresholds.get(query, {})
+
+    def scores(self, queries: Vectors, enrolled: Modality) -> Vectors:
+        """(queries, people): the product with each person's closest `enrolled` vector, or -inf if they have none."""
+        best = np.full((len(queries), len(self.names)), -np.inf, np.float32)
+        for tile in self._tiles[enrolled]:
+            scores = queries @ tile.columns
+            if len(tile.people) < scores.shape[1]:
+                scores = np.maximum.reduceat(scores, tile.starts, axis=1)
+            best[:, tile.people] = np.maximum(best[:, tile.people], scores)
+        return best
 
     def search(self, queries: Vectors, modality: Modality, k: int) -> list[list[Match]]:
-        """Each enrolled modality has its own threshold, so accepted matches come first, whatever their scores."""
-        limits, found = self._limits_for(modality), [list[Match]() for _ in queries]
-        for enrolled, index in self.indexes.items():
-            limit = limits.get(enrolled, float("inf"))
-            for matches, people in zip(found, index.search(queries, k), strict=True):
-                matches += [Match(name, score, score > limit) for name, score in people]
-        return [_best_of_each(matches)[:k] for matches in found] if len(self.indexes) > 1 else found
+        """The best `k` people for each query. Accepted matches come first, as each modality has its own threshold."""
+        thresholds = self.thresholds(modality)
+        found: list[list[Match]] = [[] for _ in queries]
+        block = max(_SCORES_PER_BLOCK // max(len(self.names), _VECTORS_PER_TILE), 1)
+        for enrolled in self._tiles:
+            limit = thresholds[enrolled].score if enrolled in thresholds else float("inf")
+            for start in range(0, len(queries), block):
+                candidates = _highest(self.scores(queries[start : start + block], enrolled), k)
+                for matches, people in zip(found[start : start + block], candidates, strict=True):
+                    matches += [Match(self.names[person], score, score > limit) for person, score in people]
+        return [_best_of_each(matches)[:k] for matches in found]
 
-    def _limits_for(self, modality: Modality) -> dict[Modality, float]:
-        if self.calibration and modality not in self._limits:
-            try:
-                self._limits[modality] = {of: t.score for of, t in self.thresholds(modality, self.calibration).items()}
-            except ReidError as error:
-                self._limits[modality] = {}
-                logger.warning(f"No {modality} match is accepted. {error}")
-        return self._limits.get(modality, {})
+
+def _highest(scores: Vectors, k: int) -> list[list[tuple[int, float]]]:
+    """The columns and values of each row's `k` highest finite scores, in no order."""
+    k = min(k, scores.shape[1])
+    columns = np.argpartition(scores, -k, axis=1)[:, -k:]
+    rows = zip(columns.tolist(), np.take_along_axis(scores, columns, axis=1).tolist(), strict=True)
+    return [[(column, value) for column, value in zip(*row, strict=True) if value > -np.inf] for row in rows]
 
 
 def _best_of_each(matches: list[Match]) -> list[Match]:
     best: dict[str, Match] = {}
-    for match in sorted(matches, key=lambda match: (not match.accepted, -match.score)):
+    for match in sorted(matches, key=lambda match: (not match.accepted, -match.score, match.name)):
         best.setdefault(match.name, match)
     return list(best.values())

@@ -9,9 +9,9 @@ from reid_fast.core.errors import ReidError
 
 FORMAT = 1
 _APPLICATION = int.from_bytes(b"reid", "big")
-_PATIENCE = 120  # seconds to wait for another process's transaction
+_TIMEOUT = 120  # seconds to wait for another process's transaction
 
-# `edition` rises whenever stored vectors change or go, so that a reader knows when new rows are not the whole story.
+# `edition` rises whenever stored vectors are changed or deleted, which tells a reader to read them all again.
 _TABLES = (
     "CREATE TABLE about (model TEXT, checksum TEXT, dimension INTEGER, edition INTEGER, calibration BLOB)",
     "CREATE TABLE vectors (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT, modality TEXT, vector BLOB)",
@@ -28,6 +28,8 @@ _SETTINGS = (
 
 
 class Store:
+    """The connection to one file. Its caller keeps threads from using it at the same time."""
+
     def __init__(self, path: Path, create: bool) -> None:
         self.path = path
         if create and not path.exists():
@@ -35,8 +37,8 @@ class Store:
             path.touch(0o600)
         if not path.is_file():
             raise ReidError(f"There is no gallery {path}. Start one with: reid-fast gallery add")
-        with self._explained():
-            self._db = sqlite3.connect(path.resolve(), _PATIENCE, isolation_level=None, check_same_thread=False)
+        with self._translated_errors():
+            self._db = sqlite3.connect(path.resolve(), _TIMEOUT, isolation_level=None, check_same_thread=False)
             for setting in _SETTINGS:
                 self._db.execute(f"PRAGMA {setting}")
         if create and path.stat().st_size == 0:
@@ -65,8 +67,8 @@ class Store:
 
     def version(self, wait: bool = True) -> tuple[int, int] | None:
         """Differs after any commit, ours or another connection's. Without `wait`, None while a writer has the file."""
-        with self._explained():
-            self._db.execute(f"PRAGMA busy_timeout = {1000 * _PATIENCE * wait}")
+        with self._translated_errors():
+            self._db.execute(f"PRAGMA busy_timeout = {1000 * _TIMEOUT * wait}")
             try:
                 return self._pragma("data_version"), self._db.total_changes
             except sqlite3.OperationalError:
@@ -74,12 +76,12 @@ class Store:
                     raise
                 return None
             finally:
-                self._db.execute(f"PRAGMA busy_timeout = {1000 * _PATIENCE}")
+                self._db.execute(f"PRAGMA busy_timeout = {1000 * _TIMEOUT}")
 
     @contextmanager
     def transaction(self, write: bool = False) -> Iterator[sqlite3.Connection]:
         """All of it reaches the disk before the block ends, or none of it does."""
-        with self._explained():
+        with self._translated_errors():
             self._db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             try:
                 yield self._db
@@ -88,7 +90,7 @@ class Store:
                 self._db.rollback()
 
     def scrub(self) -> None:
-        """secure_delete zeroes a deleted row, but not the copies left where pages were rebalanced."""
+        """Rewrite the file: secure_delete zeroes a deleted row, but not copies left where pages were rebalanced."""
         try:
             self._db.execute("VACUUM")
         except sqlite3.Error as error:
@@ -98,7 +100,7 @@ class Store:
             ) from error
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.ProgrammingError as error:
