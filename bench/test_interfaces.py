@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from reid_fast.core.types import modality_codes
-from reid_fast.data.clip import generated_clip
+from reid_fast.data.generated import generated_clip
 from reid_fast.data.preprocess import decode, preprocess_batch
 from reid_fast.evaluation.protocols import samples_of
 from reid_fast.onboard.video.outputs import VideoWriter

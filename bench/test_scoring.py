@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from reid_fast.data.dataset import Protocol, Sample, Trial
-from reid_fast.data.layouts.draws import drawn_trials
+from reid_fast.data.layouts.visible_infrared import drawn_trials
 from reid_fast.evaluation.protocols import samples_of, score
 
 

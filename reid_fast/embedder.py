@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Size, Vectors, modality_codes
 from reid_fast.data.frames import DeviceFrame, Frame, as_frame, clip_boxes
-from reid_fast.data.preprocess import Source, as_pixels, preprocess_batch, to_intensity
+from reid_fast.data.preprocess import ImageSource, as_pixels, preprocess_batch, to_intensity
 from reid_fast.formats.calibration import Calibration
 
 Self = TypeVar("Self")
@@ -59,7 +59,7 @@ class Embedder(ABC):
 
     def embed(
         self,
-        images: Source | Iterable[Source],
+        images: ImageSource | Iterable[ImageSource],
         modality: Modality | Sequence[Modality] | None = None,
         color: Color = "rgb",
     ) -> Vectors:
@@ -92,7 +92,7 @@ class Embedder(ABC):
         return vectors
 
     def embed_boxes(
-        self, frame: Source | Any, boxes: ArrayLike, modality: Modality | None = None, color: Color = "rgb"
+        self, frame: ImageSource | Any, boxes: ArrayLike, modality: Modality | None = None, color: Color = "rgb"
     ) -> Vectors:
         """Embed (N, 4) boxes x1, y1, x2, y2 of one frame. A box with no pixel inside gives a row of zeros.
 
@@ -123,7 +123,9 @@ class Embedder(ABC):
         parts = (slice(start, start + self.max_batch) for start in range(0, len(pixels), self.max_batch))
         return np.concatenate([self._forward(pixels[rows], codes[rows]) for rows in parts])
 
-    def modality_of(self, sources: Sequence[Source], modality: Modality | None, option: str = "modality") -> Modality:
+    def modality_of(
+        self, sources: Sequence[ImageSource], modality: Modality | None, option: str = "modality"
+    ) -> Modality:
         """The modality in which to embed these images. `option` is what the user sets to give it."""
         if modality is None:
             if len(self.modalities) == 1:
@@ -165,7 +167,7 @@ def check_color(color: str, modalities: Sequence[Modality]) -> None:
         raise ReidError("Only infrared pictures can be black-hot. Leave that setting out for visible ones.")
 
 
-def _as_list(images: Source | Iterable[Source]) -> list[Source]:
+def _as_list(images: ImageSource | Iterable[ImageSource]) -> list[ImageSource]:
     """One path, one HxW or HxWx3 array, or any number of them. A stack of arrays counts as several."""
     if isinstance(images, str | os.PathLike):
         return [images]

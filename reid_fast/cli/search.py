@@ -43,7 +43,7 @@ def search(
     from reid_fast.data.folders import IMAGE_SUFFIXES
     from reid_fast.evaluation import search as searching
     from reid_fast.evaluation.protocols import embed_samples
-    from reid_fast.evaluation.sheet import check_sheet, draw_sheet
+    from reid_fast.evaluation.search import check_sheet, draw_sheet
 
     paths = [path for query in queries for path in searching.pictures(query)]
     is_gallery_file = gallery.is_file() and gallery.suffix.lower() not in IMAGE_SUFFIXES

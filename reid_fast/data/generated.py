@@ -1,9 +1,10 @@
-"""A generated visible/infrared set, in which only shape and texture survive the change of modality.
+"""Generated data: a visible/infrared set of drawn people, and a clip in which people's crops cross a scene.
 
-A person keeps their clothes' colours across visible pictures, which is the easy cue. In infrared every
-region gets a fresh brightness in every picture, so that cue is worth nothing there.
+Only shape and texture survive the change of modality. A person keeps their clothes' colours across visible pictures,
+which is the easy cue. In infrared every region gets a fresh brightness in every picture.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +14,19 @@ from PIL import Image
 
 from reid_fast.core.files import cached_folder, staged
 from reid_fast.core.types import MODALITIES, Modality, Pixels
+from reid_fast.data.preprocess import preprocess
 
 _HEIGHT, _WIDTH = 128, 64
 _PATTERNS = 6
 
+CLIP_SIZE = (480, 768)
+_PERSON = (128, 64)
+_SWAY = 24
+_FRAMES_PER_PICTURE = 4
+
 
 @dataclass(frozen=True)
-class Person:
+class Appearance:
     shoulders: float
     waist: float
     leg_width: float
@@ -31,7 +38,7 @@ class Person:
     colors: Pixels  # skin, top, bottom, hat and bag
 
     @classmethod
-    def random(cls, rng: np.random.Generator) -> "Person":
+    def random(cls, rng: np.random.Generator) -> "Appearance":
         return cls(
             shoulders=rng.uniform(12, 22),
             waist=rng.uniform(58, 78),
@@ -45,7 +52,7 @@ class Person:
         )
 
 
-def draw(person: Person, modality: Modality, rng: np.random.Generator) -> Pixels:
+def draw(person: Appearance, modality: Modality, rng: np.random.Generator) -> Pixels:
     """One 128x64 picture, with its own pose, light, background and noise."""
     scale = rng.uniform(0.92, 1.08)
     rows, columns = np.indices((_HEIGHT, _WIDTH), np.float32)
@@ -88,7 +95,7 @@ def write_generated(root: Path, train: int = 120, test: int = 40, images: int = 
     rng = np.random.default_rng(seed)
     with staged(root) as draft:
         for identity in range(train + test):
-            person = Person.random(rng)
+            person = Appearance.random(rng)
             for modality in MODALITIES:
                 folder = draft / ("train" if identity < train else "test") / modality / f"{identity:04d}"
                 folder.mkdir(parents=True)
@@ -100,3 +107,29 @@ def write_generated(root: Path, train: int = 120, test: int = 40, images: int = 
 def generated_set() -> Path:
     """The default data set, written to the cache on first use."""
     return cached_folder("generated-1", write_generated)
+
+
+def generated_clip(
+    people: Sequence[Sequence[Pixels]], modality: Modality, frames: int
+) -> Iterator[tuple[Pixels, Pixels, list[int]]]:
+    """Each frame, its boxes, and whose they are. Everyone walks to and fro in one of three lanes, out of the
+    picture at either end, showing each of their crops in turn."""
+    rng, (height, width) = np.random.default_rng(0), CLIP_SIZE
+    full = width + 2 * _SWAY, height + 2 * _SWAY
+    ground = sum(cv2.resize(rng.random((n, 2 * n), np.float32), full, interpolation=cv2.INTER_CUBIC) for n in (4, 30))
+    tint = (55, 75, 45) if modality == "visible" else (25, 25, 25)
+    ground = np.clip(np.multiply.outer(ground + 0.4, tint), 0, 255).astype(np.uint8)
+    crops = [[preprocess(crop, _PERSON, modality) for crop in own] for own in people]
+    course, speeds = width + 4 * _PERSON[1], rng.uniform(4, 7, len(people))
+    starts = rng.uniform(0.15, 0.85, len(people)) + np.arange(len(people)) % 2
+    for frame in range(frames):
+        left, top = np.rint(_SWAY * (1 + np.sin(frame / np.array([11, 17])))).astype(int)
+        scene, boxes, shown = ground.copy(), [], []
+        for person, own in enumerate(crops):
+            x = round(course * abs((starts[person] + frame * speeds[person] / course) % 2 - 1)) - 2 * _PERSON[1]
+            y = 2 * _SWAY + 20 + person % 3 * (_PERSON[0] + 14)
+            if left <= x <= left + width - _PERSON[1]:
+                scene[y : y + _PERSON[0], x : x + _PERSON[1]] = own[frame // _FRAMES_PER_PICTURE % len(own)]
+                boxes.append((x - left, y - top, x - left + _PERSON[1], y - top + _PERSON[0]))
+                shown.append(person)
+        yield scene[top : top + height, left : left + width].copy(), np.array(boxes, float).reshape(-1, 4), shown

@@ -12,7 +12,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Modality, Pixels, Size
 from reid_fast.data.palettes import intensity_of
 
-Source = Pixels | str | os.PathLike[str]
+ImageSource = Pixels | str | os.PathLike[str]
 
 MAX_PIXELS = 80_000_000
 _MIN_IMAGES_FOR_THREADS = 16
@@ -50,7 +50,7 @@ def _sensor_counts(values: Pixels, path: str | os.PathLike[str]) -> Pixels:
     return values.astype(np.uint16)
 
 
-def as_pixels(source: Source, color: Color = "rgb") -> tuple[Pixels, Color]:
+def as_pixels(source: ImageSource, color: Color = "rgb") -> tuple[Pixels, Color]:
     """A checked HxW or HxWx3 array, with its channel order: files are always RGB."""
     if isinstance(source, str | os.PathLike):
         return decode(source), "rgb" if color == "bgr" else color
@@ -77,7 +77,7 @@ def to_intensity(pixels: Pixels, color: Color = "rgb") -> Pixels:
     return pixels if intensity is None else intensity
 
 
-def preprocess(source: Source, size: Size, modality: Modality, color: Color = "rgb") -> Pixels:
+def preprocess(source: ImageSource, size: Size, modality: Modality, color: Color = "rgb") -> Pixels:
     """One image as RGB uint8 of `size`. Infrared is made grey; mean and deviation belong to the network."""
     pixels, color = as_pixels(source, color)
     if modality == "infrared":
@@ -111,7 +111,7 @@ def for_display(pixels: Pixels, color: Color) -> Pixels:
 
 
 def preprocess_batch(
-    sources: Sequence[Source], size: Size, modalities: Sequence[Modality], color: Color = "rgb"
+    sources: Sequence[ImageSource], size: Size, modalities: Sequence[Modality], color: Color = "rgb"
 ) -> Pixels:
     """Images as one (N, H, W, 3) uint8 array. Files are decoded on all cores."""
     batch = np.empty((len(sources), *size, 3), np.uint8)

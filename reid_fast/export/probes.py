@@ -7,8 +7,8 @@ import numpy as np
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality, modality_codes
 from reid_fast.data.dataset import Dataset, Sample
-from reid_fast.data.generated import Person, draw
-from reid_fast.data.preprocess import Source, preprocess_batch
+from reid_fast.data.generated import Appearance, draw
+from reid_fast.data.preprocess import ImageSource, preprocess_batch
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import samples_of
 from reid_fast.runtime.parity import Probes
@@ -20,7 +20,7 @@ _CHECKED_PER_MODALITY, _CALIBRATED_PER_MODALITY = 32, 64
 def generated_probes(reference: Embedder, extremes: bool) -> Probes:
     """Drawn people, which can be stored as they show nobody; with `extremes`, black, white and noise too."""
     rng = np.random.default_rng(1)
-    people = [Person.random(rng) for _ in range(_GENERATED_PEOPLE)]
+    people = [Appearance.random(rng) for _ in range(_GENERATED_PEOPLE)]
     shape = (*reference.size, 3)
     others = [np.zeros(shape, np.uint8), np.full(shape, 255, np.uint8), rng.integers(256, size=shape, dtype=np.uint8)]
     pictures = {m: [*(draw(person, m, rng) for person in people), *others * extremes] for m in reference.modalities}
@@ -38,7 +38,7 @@ def calibration_probes(reference: Embedder, dataset: Dataset) -> Probes:
 
 
 def _spread(reference: Embedder, samples: Sequence[Sample], count: int, dataset: Dataset) -> Probes:
-    chosen: list[tuple[Source, Modality]] = []
+    chosen: list[tuple[ImageSource, Modality]] = []
     for modality in reference.modalities:
         paths = [sample.path for sample in samples if sample.modality == modality]
         if len(paths) < 2:
@@ -49,7 +49,7 @@ def _spread(reference: Embedder, samples: Sequence[Sample], count: int, dataset:
     return _probes(reference, chosen)
 
 
-def _probes(reference: Embedder, images: Sequence[tuple[Source, Modality]]) -> Probes:
+def _probes(reference: Embedder, images: Sequence[tuple[ImageSource, Modality]]) -> Probes:
     sources, modalities = zip(*images, strict=True)
     pixels, codes = preprocess_batch(sources, reference.size, modalities), modality_codes(modalities)
     return Probes(pixels, codes, reference.embed_pixels(pixels, codes))

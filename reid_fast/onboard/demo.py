@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from reid_fast.core.types import Modality, Pixels
-from reid_fast.data.clip import generated_clip
 from reid_fast.data.dataset import Sample, identities_of
+from reid_fast.data.generated import generated_clip
 from reid_fast.data.preprocess import decode
 from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery

@@ -5,9 +5,11 @@ from pathlib import Path
 from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset
 from reid_fast.data.folders import subfolders
-from reid_fast.data.layouts import envi, llcm, market, own, prai, regdb, sysu, table
+from reid_fast.data.layouts import envi, own, table
+from reid_fast.data.layouts.market import read_market, read_prai
+from reid_fast.data.layouts.visible_infrared import read_llcm, read_regdb, read_sysu
 
-_READERS = (sysu.read, regdb.read, llcm.read, market.read, prai.read, envi.read, table.read, own.read)
+_READERS = (read_sysu, read_regdb, read_llcm, read_market, read_prai, envi.read, table.read, own.read)
 _MAX_WRAPPING_FOLDERS = 3
 _EXPECTED = (
     "Arrange the crops as [train|test]/{visible,infrared}/<identity>/*.jpg, list them in a CSV file "

@@ -15,9 +15,8 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.files import cached_folder, staged
 from reid_fast.core.types import Pixels
 from reid_fast.data.dataset import Dataset, marked, protocols_among
-from reid_fast.data.folders import entries
+from reid_fast.data.folders import Locator, entries
 from reid_fast.data.layouts import own
-from reid_fast.data.layouts.index import Locator
 from reid_fast.data.preprocess import stretch
 
 BLOCK = 92

@@ -1,17 +1,21 @@
-"""Market-1501's layout: three flat folders, with identity and camera in each file's name."""
+"""Market-1501 and PRAI-1581, whose file names give the identity and the camera."""
 
+import pickle
 import re
 from pathlib import Path
+from typing import Any, NoReturn
 
 from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial
-from reid_fast.data.folders import images_in, subfolder
+from reid_fast.data.folders import Locator, images_in, subfolder
 
 _NAME = re.compile(r"(-1|\d+)_c?(\d+)", re.IGNORECASE)
 _JUNK = -1
 
+_QUERY, _GALLERY = 0, 1
 
-def read(root: Path, trial: int) -> Dataset | None:
+
+def read_market(root: Path, trial: int) -> Dataset | None:
     folders = [subfolder(root, name) for name in ("bounding_box_train", "query", "bounding_box_test")]
     if not (folders[0] or folders[2]):
         return None
@@ -32,3 +36,29 @@ def named_samples(paths: list[Path]) -> list[Sample]:
         if int(name[1]) != _JUNK:
             samples.append(Sample(path, f"{int(name[1]):04d}", "visible", int(name[2])))
     return samples
+
+
+class _DataOnly(pickle.Unpickler):
+    """A pickle runs code only through what it imports."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks to import {module}.{name}")
+
+
+def read_prai(root: Path, trial: int) -> Dataset | None:
+    files = Locator(root)
+    index = files.find("partitions.pkl")
+    if not index:
+        return None
+    try:
+        with index.open("rb") as file:
+            partitions: Any = _DataOnly(file, encoding="latin1").load()
+        tested = list(zip(partitions["test_im_names"], partitions["test_marks"], strict=True))
+        names = [partitions["trainval_im_names"], *([n for n, m in tested if m == mark] for mark in (_QUERY, _GALLERY))]
+    except (pickle.UnpicklingError, EOFError, KeyError, TypeError, ValueError) as error:
+        raise ReidError(
+            f"{index} cannot be used ({error}). It has to hold plain lists named trainval_im_names, "
+            "test_im_names and test_marks; or arrange the images as Market-1501 does."
+        ) from error
+    train, query, gallery = (named_samples([files.require(f"images/{n}", index.name) for n in part]) for part in names)
+    return Dataset(root, "prai-1581", train, [Protocol("PRAI-1581", "market", [Trial(query, gallery)])])

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset, Sample, marked, overlap, protocols_among, split_off_test
-from reid_fast.data.folders import MODALITY_FOLDERS, images_in, images_under, subfolder, subfolders
-from reid_fast.data.layouts.index import fold_label
+from reid_fast.data.folders import MODALITY_FOLDERS, fold_label, images_in, images_under, subfolder, subfolders
 
 
 def read(root: Path, trial: int) -> Dataset | None:

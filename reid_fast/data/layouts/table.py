@@ -8,8 +8,7 @@ from pathlib import Path
 
 from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, marked, overlap, protocols_among, split_off_test
-from reid_fast.data.folders import MODALITY_FOLDERS, entries
-from reid_fast.data.layouts.index import Locator, fold_label, fold_name
+from reid_fast.data.folders import MODALITY_FOLDERS, Locator, entries, fold_label, fold_name
 from reid_fast.data.text import SPACES, find_separator, read_text, split_row
 
 SUFFIXES = (".csv", ".tsv")

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Color, Modality, Pixels, Vectors
-from reid_fast.data.preprocess import Source, as_pixels
+from reid_fast.data.preprocess import ImageSource, as_pixels
 from reid_fast.embedder import Embedder
 from reid_fast.formats.calibration import Calibration, Threshold
 from reid_fast.onboard.gallery.names import canonical_name, valid_name
@@ -97,7 +97,7 @@ class Gallery:
         name: str,
         vectors: ArrayLike,
         modality: Modality | None = None,
-        crops: Sequence[Source] | None = None,
+        crops: Sequence[ImageSource] | None = None,
         color: Color = "rgb",
     ) -> None:
         """Enrol a person, or add to their vectors. It is on the disk when this returns.
@@ -341,7 +341,7 @@ def _to_blob(vector: Vectors) -> bytes:
     return vector.astype("<f4").tobytes()
 
 
-def _to_png(crop: Source, color: Color) -> bytes:
+def _to_png(crop: ImageSource, color: Color) -> bytes:
     """The pixels alone, losslessly: no place or time from a photo's tags goes into the gallery."""
     pixels, color = as_pixels(crop, color)
     pixels = ~pixels if color == "black-hot" else pixels
