@@ -21,7 +21,9 @@ from reid_fast.models.devices import setting
 from reid_fast.models.hff import HFF
 from reid_fast.runtime import backends
 from reid_fast.runtime.backends.cpu.backend import RUNTIMES, chosen_runtime
-from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
+from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
+from reid_fast.runtime.engine import SessionRunner
+from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import compare, stored_probes
 
 MAP_POINTS = {"fp32": 0.1, "fp16": 0.1, "int8": 0.5}
@@ -102,7 +104,7 @@ def test_speed_on_a_cpu(subject, timer, record, batches):
     fixed = {
         "PyTorch eager": peers.pytorch(network, modality),
         "torch.compile": peers.pytorch(network, modality, wrap=partial(torch.compile, dynamic=False)),
-        "Stock, ONNX Runtime": CpuRunner(stock).run,
+        "Stock, ONNX Runtime": SessionRunner(OnnxRuntimeSession(stock)).run,
     }
     ours = {f"**fp32, {name}**": RUNTIMES[name](fp32, fp32.graphs[0]).run for name in ("ONNX Runtime", "OpenVINO")}
     ours |= {f"**{precision} engine**": subject.engine(precision).embed_pixels for precision in ("fp16", "int8")}
@@ -125,7 +127,7 @@ def test_speed_on_a_cpu(subject, timer, record, batches):
 
 def test_accuracy_against_latency(subjects, timer, record):
     """All in one race, beside the yardstick: a stock export of the published HFF, whose weights do not matter."""
-    yardstick = CpuRunner(peers.stock_onnx(HFF(HFFConfig()).eval(), "visible"))
+    yardstick = SessionRunner(OnnxRuntimeSession(peers.stock_onnx(HFF(HFFConfig()).eval(), "visible")))
     calls = {"stock": partial(yardstick.run, np.zeros((1, *HFFConfig().size, 3), np.uint8), np.zeros(1, np.int32))}
     for subject in subjects:
         one = subject.truth[:1]
@@ -166,13 +168,13 @@ def test_gpu(subject, timer, record, batches):
     others = {name: peers.pytorch(network, modality, "cuda", torch.float16, wrap) for name, wrap in wraps.items()}
     bundle, ours = Bundle.open(subject.bundle("fp16")), {}
     for backend in ("cuda", "tensorrt"):
-        if backends.why_missing(backend) is None:
-            engine = backends.build_engine(bundle, backend, stored_probes(bundle)).engine
+        if backends.BACKENDS[backend].why_missing() is None:
+            engine = build_engine(bundle, backend, stored_probes(bundle)).engine
             vectors = engine.embed_pixels(subject.truth.images, subject.truth.modality)
             check_accuracy(subject, record, f"fp16 on {backend}", vectors, "fp16")
             ours[f"**{backend} engine**"] = engine.embed_pixels
     assert "**cuda engine**" in ours
-    if backends.why_missing("tensorrt") is None and max(batches) <= bundle.manifest.max_batch:
+    if backends.BACKENDS["tensorrt"].why_missing() is None and max(batches) <= bundle.manifest.max_batch:
         others["Stock TensorRT"] = stock_tensorrt(bundle, network, modality)
     torch.compiler.reset()
     with setting(torch.backends.cudnn, "benchmark", True):

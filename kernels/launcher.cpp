@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <initializer_list>
 #include <map>
 #include <mutex>
 #include <string>
@@ -23,7 +24,7 @@ struct Image {
 
 #include "images.inc"
 
-// The argument lists below are those of reid_fast/kernels/aot.py: each kernel's, less its unit strides.
+// The argument lists below are those of reid_fast/kernels/aot.py: each variant's `arguments`.
 static_assert(kImageAbi == 1, "These kernels come from another version of reid-fast. Build the bundle again.");
 
 // From cuda.h.
@@ -46,8 +47,22 @@ struct Kernel {
   void* function;
 };
 
+constexpr int kAlignment = 16;  // of a pointer in bytes, and of a count of channels
+
+// Whether the kernels with wide loads can take these tensors. Every stride is a multiple of a count of channels.
+bool are_aligned(std::initializer_list<void const*> pointers, std::initializer_list<int32_t> channels) {
+  auto const pointer_is = [](void const* pointer) { return reinterpret_cast<uintptr_t>(pointer) % kAlignment == 0; };
+  auto const count_is = [](int32_t count) { return count % kAlignment == 0; };
+  return std::all_of(pointers.begin(), pointers.end(), pointer_is) &&
+         std::all_of(channels.begin(), channels.end(), count_is);
+}
+
+bool has_image(std::string const& name) {
+  return std::any_of(std::begin(kImages), std::end(kImages), [&](Image const& image) { return image.name == name; });
+}
+
 // Loads a kernel once per context: the cubin for this very chip, or else PTX, which the driver compiles.
-int find(std::string name, ReidType type, Kernel& kernel) {
+int find(std::string name, ReidType type, bool aligned, Kernel& kernel) {
   static DriverCall<void*, unsigned long long*> const context_id{"cuCtxGetId"};
   static DriverCall<int*> const get_device{"cuCtxGetDevice"};
   static DriverCall<int*, int, int> const get_attribute{"cuDeviceGetAttribute"};
@@ -57,6 +72,7 @@ int find(std::string name, ReidType type, Kernel& kernel) {
   static std::map<std::pair<unsigned long long, std::string>, Kernel> loaded;
 
   name += type == kReidFloat16 ? "_fp16" : "_fp32";
+  if (aligned && has_image(name + "_aligned")) name += "_aligned";
   unsigned long long context = 0;
   if (int error = context_id(nullptr, &context)) return error;
   std::lock_guard<std::mutex> const lock(mutex);
@@ -110,9 +126,10 @@ int reid_nca(ReidType type, void const* u, void const* v, void const* t, void co
              void* workspace, int32_t B, int32_t N, int32_t D, void* stream) {
   float* theta = static_cast<float*>(workspace);
   float* alpha = theta + B * N;
+  bool const aligned = are_aligned({u, v, t, c, q, out}, {D});
   Kernel score, gather;
-  if (int error = find("nca_theta", type, score)) return error;
-  if (int error = find("nca_gather", type, gather)) return error;
+  if (int error = find("nca_theta", type, aligned, score)) return error;
+  if (int error = find("nca_gather", type, aligned, gather)) return error;
   if (int error = launch(score, B * N, 1, stream, u, v, q, theta, N, D, N * D, D, N * D, D)) return error;
   return launch(gather, B, blocks(D, gather.image->columns), stream, theta, t, c, out, alpha, N, D, N * D, D, D);
 }
@@ -120,14 +137,15 @@ int reid_nca(ReidType type, void const* u, void const* v, void const* t, void co
 int reid_mda(ReidType type, void const* c, void const* s, void const* theta, int32_t const* infrared, void* out,
              int32_t B, int32_t D, void* stream) {
   Kernel kernel;
-  if (int error = find("mda", type, kernel)) return error;
+  if (int error = find("mda", type, are_aligned({c, s, out}, {D}), kernel)) return error;
   return launch(kernel, B, blocks(D, kernel.image->columns), stream, c, s, theta, infrared, out, D, D, D, 2);
 }
 
 int reid_resize_concat(ReidType type, ReidMap const* a, ReidMap const* b, int32_t channels, void* out, int32_t B,
                        void* stream) {
   Kernel kernel;
-  if (int error = find("resize_concat", type, kernel)) return error;
+  bool const aligned = are_aligned({a->data, b->data, out}, {channels, a->channels, b->channels});
+  if (int error = find("resize_concat", type, aligned, kernel)) return error;
   return launch(kernel, B * blocks(b->height * b->width, kernel.image->rows),
                 blocks(std::max(channels, b->channels), kernel.image->columns), stream,
                 a->data, b->data, out, channels, b->height, b->width,
@@ -138,8 +156,10 @@ int reid_resize_concat(ReidType type, ReidMap const* a, ReidMap const* b, int32_
 int reid_resize_add(ReidType type, ReidMap const* x, ReidMap const* a, ReidMap const* b, void* out, int32_t B,
                     void* stream) {
   Kernel kernel;
-  if (int error = find(b ? "resize_add2" : "resize_add1", type, kernel)) return error;
+  char const* const name = b ? "resize_add2" : "resize_add1";
   if (!b) b = a;
+  bool const aligned = are_aligned({x->data, a->data, b->data, out}, {x->channels, a->channels, b->channels});
+  if (int error = find(name, type, aligned, kernel)) return error;
   return launch(kernel, B * blocks(x->height * x->width, kernel.image->rows),
                 blocks(x->channels, kernel.image->columns), stream, x->data, a->data, b->data, out,
                 x->channels, x->height, x->width, image_stride(*x), row_stride(*x), x->channels,

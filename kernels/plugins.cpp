@@ -1,5 +1,5 @@
 // TensorRT plugins around the launcher, for TensorRT 10.3 to 11. Nothing here links against TensorRT.
-// reid_fast/runtime/trt/swap.py puts their nodes into a graph, with inputs in the launcher's order.
+// reid_fast/runtime/backends/tensorrt/swap.py puts their nodes into a graph, with inputs in the launcher's order.
 #include <NvInferRuntime.h>
 
 #include <cstring>

@@ -25,6 +25,7 @@ class Embedder(ABC):
     backend: str
     folder: Path  # the run or bundle
     trial = 1  # which of RegDB's splits it was trained on
+    threads: int | None = None  # the most CPU threads that it computes with; None for every core
 
     def __init__(self, size: Size, dimension: int, modalities: Sequence[Modality], max_batch: int) -> None:
         self.size = size
@@ -78,7 +79,11 @@ class Embedder(ABC):
         check_color(color, modalities)
         vectors = np.empty((len(sources), self.dimension), np.float32)
         parts = [slice(start, start + self.max_batch) for start in range(0, len(sources), self.max_batch)]
-        batches = _one_ahead(lambda rows: preprocess_batch(sources[rows], self.size, modalities[rows], color), parts)
+
+        def prepare(rows: slice) -> Pixels:
+            return preprocess_batch(sources[rows], self.size, modalities[rows], color, self.threads)
+
+        batches = map(prepare, parts) if self.threads == 1 else _one_ahead(prepare, parts)
         for rows, pixels in zip(parts, batches, strict=True):
             vectors[rows] = self._forward(pixels, modality_codes(modalities[rows]))
         return self._finite(vectors)

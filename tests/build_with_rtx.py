@@ -19,4 +19,4 @@ def for_ampere(config):
 if __name__ == "__main__":
     logger = trt.Logger(trt.Logger.WARNING)
     for graph in sys.argv[1:]:
-        print("built", len(build_plan(trt, logger, Path(graph).read_bytes(), 8, configure=for_ampere)))
+        print("built", len(build_plan(trt, logger, Path(graph).read_bytes(), 8, 1 << 30, configure=for_ampere)))

@@ -11,7 +11,7 @@ from reid_fast.cli import main
 from reid_fast.core.files import cache_folder, cached_folder, staged
 from reid_fast.data.generated import write_generated
 from reid_fast.export.build import Options, build_bundle
-from reid_fast.export.kernels import compiled_kernels
+from reid_fast.kernels.aot import compiled_kernels
 from reid_fast.training.loop import train
 from tests.helpers import ROOT, environment, lively_network, run_with, tiny_recipe
 

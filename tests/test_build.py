@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -10,9 +11,14 @@ import reid_fast
 from reid_fast import ReidError
 from reid_fast.export import fp16, int8, portable
 from reid_fast.export.build import Options, build_bundle
+from reid_fast.export.precisions import GraphWriter
+from reid_fast.export.probes import generated_probes
+from reid_fast.export.trace import export_graph
 from reid_fast.formats.bundle import REPORT, Bundle
 from reid_fast.kernels import nca
-from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
+from reid_fast.models.reference import Reference
+from reid_fast.runtime.backends.cpu.backend import ONNX_RUNTIME, RUNTIMES
+from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cuda.runner import fold_bundle
 from reid_fast.runtime.parity import Probes, compare, stored_probes
 from tests.helpers import DEVICE, ROOT, each_network, lively_network, python, run_with
@@ -58,7 +64,7 @@ def test_the_report_covers_both_modalities_and_real_rounding(bundles):
     # The report's "cpu" is whichever runtime was fastest, which may be bf16, so the yardstick is run here in fp32.
     bundle = Bundle.open(bundles["fp16"])
     probes = stored_probes(bundle)["generated"]
-    unrounded = CpuRunner.open(bundle, bundle.graphs[0]).run(probes.images, probes.modality)
+    unrounded = RUNTIMES[ONNX_RUNTIME](bundle, bundle.graphs[0]).run(probes.images, probes.modality)
     assert errors["emulated fp16", "generated"] > compare(unrounded, probes, "fp16", "cpu", "generated").distance_error
 
 
@@ -105,6 +111,21 @@ def test_overflowing_operations_stay_in_fp32(overflowing_run, tmp_path):
     assert compare(vectors.cpu().numpy(), probes, "fp16", "torch", "generated").passed
 
 
+def test_a_layer_norm_whose_variance_would_overflow_stays_in_fp32(tmp_path):
+    """Tokens of about 400 fit into fp16 easily, and their squares do not."""
+    network = lively_network()
+    with torch.no_grad():
+        network.position[..., :2] += torch.tensor([400.0, -400.0])
+    graph = export_graph(network, "visible")
+    probes = generated_probes(Reference(network, ["visible"]), extremes=True)
+    written = GraphWriter(tmp_path, "fp16", [probes]).write(graph, "model", ("visible",))
+    model = onnx.load(tmp_path / written.file)
+    types = {x.name: x.type.tensor_type.elem_type for x in model.graph.value_info}
+    norms = [node for node in model.graph.node if node.op_type == "LayerNormalization"]
+    assert [types[node.input[0]] for node in norms] == [onnx.TensorProto.FLOAT] * 5
+    assert written.fp32_stages == set()  # so the plugins and the cuda back end keep their fp16
+
+
 def test_emulation_exposes_an_overflow_that_was_missed(overflowing_run, tmp_path, monkeypatch):
     monkeypatch.setattr(fp16, "find_overflows", lambda *_: [])
     with pytest.raises(ReidError, match="Parity failed for emulated fp16"):
@@ -147,6 +168,18 @@ def test_the_int8_graph_is_what_tensorrt_asks_for(made, network):
         assert (zero.dtype, zero.any()) == (np.int8, False)
 
 
+def test_both_kinds_of_shortcut_reach_their_sum_in_int8(made):
+    bundle = Bundle.open(made.bundle("edge", "int8"))
+    nodes, left_out = onnx.load(bundle.file("model.onnx")).graph.node, bundle.graphs[0].float_layers
+    producer = {node.output[0]: node for node in nodes}
+    sums = [[producer[name] for name in node.input] for node in nodes if re.match("backbone/Add", node.name)]
+    downsampling = [terms for terms in sums if producer[terms[1].input[0]].op_type == "QuantizeLinear"]
+    sources = {producer[producer[terms[1].input[0]].input[0]].op_type for terms in downsampling}
+    assert "Conv" in sources
+    for main, shortcut in sums:
+        assert shortcut.op_type != "Conv" or {main.name, shortcut.name} & set(left_out)
+
+
 def test_a_sensitive_layer_is_found_and_left_in_floating_point(made, tmp_path, monkeypatch):
     """One hidden unit is made huge and given no say, so a shared scale would wipe out the rest."""
     network = reid_fast.load(made.source("hff", "int8"), "cpu").network
@@ -182,17 +215,19 @@ def test_the_tensorrt_builder_through_tensorrt_rtx(made, network):
         assert size > graph.stat().st_size / 4
 
 
-def test_deepstream_gets_one_float_input_and_a_block_that_describes_it(lively_run, tmp_path):
+def test_deepstream_gets_an_fp16_graph_with_fp32_ends_and_a_block_that_describes_it(lively_run, tmp_path):
     yaml = pytest.importorskip("yaml")
     build_bundle(lively_run, tmp_path / "bundle", Options("fp16", "cpu", deepstream=True))
     block = yaml.safe_load((tmp_path / "bundle" / "deepstream" / "infrared.yml").read_text())["ReID"]
+    assert block["networkMode"] == 1
+    assert block["modelEngineFile"] == "bundle/deepstream/infrared.onnx_b64_gpu0_fp16.engine"
+    graph = onnx.load(tmp_path / block["onnxFile"]).graph
+    assert {x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)} == {onnx.TensorProto.FLOAT}
+    assert {x.data_type for x in graph.initializer if len(x.dims) == 4} == {onnx.TensorProto.FLOAT16}
+
     probes = stored_probes(Bundle.open(tmp_path / "bundle"), ["infrared"])["generated"]
     fed = block["netScaleFactor"] * (probes.images - block["offsets"]).transpose(0, 3, 1, 2).astype(np.float32)
-    vectors = CpuRunner(str(tmp_path / block["onnxFile"])).run(fed, None)
-    assert (list(fed.shape[1:]), vectors.shape[1], block["networkMode"]) == (
-        block["inferDims"],
-        block["reidFeatureSize"],
-        1,
-    )
-    assert compare(vectors, probes, "fp32", "deepstream", "generated").passed
+    vectors = OnnxRuntimeSession(str(tmp_path / block["onnxFile"])).run({"images": fed})["embeddings"]
+    assert (list(fed.shape[1:]), vectors.shape[1]) == (block["inferDims"], block["reidFeatureSize"])
+    assert (vectors * probes.embeddings).sum(axis=1).min() > 0.999
     assert through_rtx(tmp_path / block["onnxFile"])

@@ -1,16 +1,17 @@
 """The `cpu` back end's choice between ONNX Runtime and OpenVINO."""
 
 import importlib.util
+import sys
 
 import numpy as np
 import pytest
 
 import reid_fast
 from reid_fast.formats.bundle import Bundle
-from reid_fast.runtime.backends import build_engine
-from reid_fast.runtime.backends.cpu import backend as cpu_choice
-from reid_fast.runtime.backends.cpu import processor
+from reid_fast.runtime.backends.cpu import backend as cpu
+from reid_fast.runtime.backends.cpu import onnx_runtime, processor
 from reid_fast.runtime.engine import Engine
+from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import require_parity, stored_probes
 from tests.helpers import each_network, python
 
@@ -18,35 +19,82 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason
 
 
 @each_network
-@pytest.mark.parametrize("name", cpu_choice.RUNTIMES)
+@pytest.mark.parametrize("name", cpu.RUNTIMES)
 def test_each_runtime_passes_parity_in_int8_whatever_the_batch(made, network, name):
-    if name != cpu_choice.DEFAULT and not processor.has_vnni():
+    if name != cpu.ONNX_RUNTIME and not processor.has_vnni():
         pytest.skip("OpenVINO's int8 sums saturate without VNNI")
     bundle = Bundle.open(made.bundle(network, "int8"))
-    engine = Engine(bundle, name, lambda graph: cpu_choice.RUNTIMES[name](bundle, graph), verify=False)
+    engine = Engine(bundle, name, lambda graph: cpu.RUNTIMES[name](bundle, graph), verify=False)
     assert all(check.passed for check in require_parity(engine, stored_probes(bundle), "int8"))
     probes = stored_probes(bundle)["generated"]
     alone = np.concatenate([engine.embed_pixels(one.images, one.modality) for one in probes.batches(1)])
     np.testing.assert_allclose(engine.embed_pixels(probes.images, probes.modality), alone, atol=2e-3)
 
 
+class Negated(onnx_runtime.OnnxRuntimeSession):
+    def run(self, inputs):
+        return {name: -output for name, output in super().run(inputs).items()}
+
+
 def test_the_faster_of_those_that_pass_is_remembered(bundles, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     bundle, image = Bundle.open(bundles["fp32"]), np.zeros((9, 9), np.uint8)
-    assert cpu_choice.chosen_runtime(bundle, bundle.graphs[0]) == "ONNX Runtime"
+    assert cpu.chosen_runtime(bundle, bundle.graphs[0]) == "ONNX Runtime"
     expected = reid_fast.load(bundle.folder, "cpu").embed(image)
-    monkeypatch.setattr(cpu_choice, "time_per_image", lambda engine, seconds: 1 if engine.backend == "OpenVINO" else 2)
+    monkeypatch.setattr(cpu, "time_per_image", lambda engine, seconds: 1 if engine.backend == "OpenVINO" else 2)
     assert build_engine(bundle, "cpu", stored_probes(bundle)).notes[0] == "model.onnx runs on OpenVINO."
     np.testing.assert_allclose(reid_fast.load(bundle.folder, "cpu").embed(image), expected, atol=1e-4)
 
-    wrong = Bundle.open(bundles["fp16"])
-    monkeypatch.setitem(cpu_choice.RUNTIMES, "OpenVINO", lambda *_: cpu_choice.CpuRunner.open(wrong, wrong.graphs[0]))
-    monkeypatch.setitem(cpu_choice.TOLERANCES, "fp32", cpu_choice.TOLERANCES["fp32"]._replace(distance_error=1e-4))
+    monkeypatch.setattr(cpu, "OpenVinoSession", lambda path, *_: Negated(str(path)))
     notes = build_engine(bundle, "cpu", stored_probes(bundle)).notes
-    assert (notes[0], "OpenVINO graph is not used: Parity failed" in notes[2]) == (
-        "model.onnx runs on ONNX Runtime.",
-        True,
-    )
+    assert notes[0] == "model.onnx runs on ONNX Runtime."
+    assert "OpenVINO graph is not used: Parity failed" in notes[2]
+
+
+def test_check_works_with_a_cache_that_cannot_be_written(cli, bundles, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()  # permissions do not bind root, but nobody can make a folder in a file
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(cpu, "time_per_image", lambda engine, seconds: 1 if engine.backend == "OpenVINO" else 2)
+    result = cli("check", bundles["fp32"], "--backend", "cpu", "--seconds", 0)
+    assert result.ok, result.err
+    assert "model.onnx runs on OpenVINO." in result.out
+    assert result.err.count("set XDG_CACHE_HOME") == 1
+
+
+FORKING = """
+import os, pathlib, signal, sys, numpy
+from reid_fast.formats.bundle import Bundle
+from reid_fast.runtime.backends.cpu.backend import RUNTIMES
+from reid_fast.runtime.engine import Engine
+
+bundle, images = Bundle.open(pathlib.Path(sys.argv[1])), numpy.zeros((8, 9, 9), "u1")
+with Engine(bundle, "cpu", lambda graph: RUNTIMES[sys.argv[2]](bundle, graph, 2), verify=False) as model:
+    expected = model.embed(images)
+    if os.fork() == 0:
+        signal.alarm(30)
+        sys.exit(0 if numpy.allclose(model.embed(images), expected) else 1)
+    print(os.wait()[1])
+"""
+
+
+@pytest.mark.parametrize("runtime", ["ONNX Runtime", "OpenVINO"])
+def test_a_forked_child_can_embed_and_exit(bundles, runtime):
+    result = python("-c", FORKING, bundles["fp32"], runtime)
+    assert result.stdout.strip() == "0", result.stderr
+
+
+def test_where_onnx_runtime_would_abort_openvino_runs_or_the_remedy_is_given(bundles, monkeypatch, tmp_path):
+    """`make test-arm` has the real thing."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(processor, "is_arm_with_cores_off", lambda: True)
+    assert onnx_runtime.why_unusable.__wrapped__() is None
+    monkeypatch.setattr(onnx_runtime, "_TRIAL", "import os; os._exit(134)")
+    monkeypatch.setattr(onnx_runtime, "why_unusable", onnx_runtime.why_unusable.__wrapped__)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert reid_fast.load(bundles["fp32"], "cpu").embed(np.zeros((9, 9), np.uint8)).shape == (1, 64)
+    monkeypatch.setattr(cpu, "_version", lambda package: None)
+    with pytest.raises(reid_fast.ReidError, match=r"cores turned off.*pip install openvino"):
+        reid_fast.load(bundles["fp32"], "cpu")
 
 
 def test_openvino_s_telemetry_is_never_loaded():

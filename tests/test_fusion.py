@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from reid_fast.kernels import epilogue, linear, norm, support
-from reid_fast.kernels.support import TOLERANCE
 from reid_fast.models.registry import fold
 from reid_fast.runtime.backends.cuda.fusion import fuse
-from reid_fast.runtime.backends.cuda.tuning import Fastest
+from reid_fast.runtime.backends.cuda.tuning import Tuner
+from reid_fast.runtime.contest import Winners
 from tests.helpers import DEVICE, each_network, lively_network
 from tests.test_kernels import LAYOUTS, maker
 
@@ -20,7 +20,7 @@ def assert_agrees(kernel, reference, *arguments):
     got = kernel(*arguments)
     for a, b in zip(*(x if isinstance(x, tuple) else [x] for x in (got, want)), strict=True):
         assert a.shape == b.shape
-        assert (a - b).abs().max() <= TOLERANCE[a.dtype] * b.abs().max()
+        assert (a - b).abs().max() <= {torch.float32: 2e-5, torch.float16: 4e-3}[a.dtype] * b.abs().max()
 
 
 @each_type
@@ -61,13 +61,14 @@ def test_a_fused_network_gives_the_folded_one_s_embeddings(network, dtype):
         for codes in torch.eye(2, dtype=torch.int32)
     )
     chosen = []
-    fused = fuse(folded, traced_on, lambda ways, arguments: chosen.append(ways["triton"]) or "triton")
+    fused = fuse(folded, traced_on, lambda choices, arguments: chosen.append(choices["triton"]) or "triton")
     assert len(set(chosen)) >= 2
     assert (fused(*used_on) * folded(*used_on)).sum(dim=1).min() >= (0.99999 if dtype == torch.float32 else 0.999)
 
 
-def test_the_fastest_way_that_is_right_is_chosen():
-    costs = {"library": 4, "right": 3, "wrong": 1, "refuses": 2}
-    ways = {"library": torch.abs, "right": lambda x: x.square().sqrt(), "wrong": torch.neg, "refuses": lambda x: x[9]}
-    fastest = Fastest(lambda call: costs.pop(next(name for name, way in ways.items() if way is call.func)))
-    assert [fastest(ways, (torch.randn(5).abs() + 1,)) for _ in range(2)] == ["right", "right"]
+def test_the_fastest_implementation_that_is_right_is_chosen_and_timed_once_on_a_machine(tmp_path):
+    choices = {"library": torch.abs, "right": lambda x: x.square().sqrt(), "wrong": torch.neg, "fails": lambda x: x[9]}
+    costs = {choices[name]: cost for name, cost in {"library": 4, "right": 3, "wrong": 1, "fails": 2}.items()}
+    for _ in range(2):  # the second tuner stands for a later process, and has no cost left to look up
+        tuner = Tuner(lambda call: costs.pop(call.func), Winners(tmp_path))
+        assert tuner(choices, (torch.randn(5).abs() + 1,)) == "right"

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,13 +15,13 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from reid_fast.export.kernels import compiled_kernels
 from reid_fast.formats.bundle import Bundle
+from reid_fast.kernels.aot import compiled_kernels
 from reid_fast.models.operations import PLAIN
+from reid_fast.runtime.backends.cpu.widen import widen
 from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY
-from reid_fast.runtime.backends.tensorrt.swap import DOMAIN, with_plugins
+from reid_fast.runtime.backends.tensorrt.swap import DOMAIN, has_swappable, with_plugins
 from reid_fast.runtime.parity import compare, stored_probes
-from reid_fast.runtime.widen import widen
 from tests.helpers import ROOT, python
 
 triton = pytest.importorskip("triton")
@@ -58,7 +59,7 @@ def test_cuda_12_6_accepts_the_ptx_for_orin(tmp_path):
     codes = [
         subprocess.call([ptxas, "-arch=sm_87", p, "-o", tmp_path / "out"]) for p in compiled_kernels().glob("*.ptx")
     ]
-    assert codes == [0] * 14
+    assert codes == [0] * 20
 
 
 def test_without_a_context_the_launcher_returns_an_error(build):
@@ -125,4 +126,13 @@ def test_the_swapped_graph_computes_the_same(made, network, precision):
 
 
 def test_a_stage_with_fp32_operations_gets_no_plugin(bundles):
-    assert with_plugins(onnx.load(bundles["fp16"] / "model.onnx"), {"layer1", "layer2"}) is None
+    assert has_swappable(bundles["fp16"] / "model.onnx", {"layer1"})
+    assert not has_swappable(bundles["fp16"] / "model.onnx", {"layer1", "layer2"})
+
+
+@pytest.mark.parametrize("kernel", ["nca_theta", "nca_gather", "mda", "resize_concat", "resize_add2"])
+def test_an_aligned_kernel_loads_several_values_at_once(kernel):
+    def wide_loads(name):
+        return re.findall(r"ld\.global[.\w]*\.(?:v[24]\.b32|b32|b64)\b", (compiled_kernels() / name).read_text())
+
+    assert len(wide_loads(f"{kernel}_fp16_aligned.sm_87.ptx")) > len(wide_loads(f"{kernel}_fp16.sm_87.ptx"))

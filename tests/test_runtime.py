@@ -12,8 +12,9 @@ from reid_fast import ReidError
 from reid_fast.data.preprocess import decode
 from reid_fast.formats.bundle import MANIFEST, PROBES, WEIGHTS, Bundle
 from reid_fast.runtime import backends
-from reid_fast.runtime.engine import buckets
-from reid_fast.runtime.parity import TOLERANCES, stored_probes
+from reid_fast.runtime.engine import batches, padded_size, padded_sizes
+from reid_fast.runtime.load import build_engine
+from reid_fast.runtime.parity import stored_probes
 from tests.helpers import each_network, python
 
 BACKENDS = [
@@ -37,10 +38,10 @@ def paths(data):
 
 def ready(folder, backend):
     if backend == "tensorrt":
-        if reason := backends.why_missing(backend):
+        if reason := backends.BACKENDS[backend].why_missing():
             pytest.skip(reason)
         bundle = Bundle.open(folder)
-        backends.build_engine(bundle, backend, stored_probes(bundle), rebuild=False)
+        build_engine(bundle, backend, stored_probes(bundle), rebuild=False)
     return reid_fast.load(folder, backend)
 
 
@@ -60,7 +61,9 @@ def test_an_engine_agrees_with_its_run_at_any_batch_from_any_thread(made, paths,
     for vectors in results:
         assert vectors.dtype == np.float32
         assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
-        assert (vectors * expected[: len(vectors)]).sum(axis=1).min() >= TOLERANCES[precision].min_cosine
+        assert (vectors * expected[: len(vectors)]).sum(axis=1).min() >= {"fp32": 0.9999, "fp16": 0.999, "int8": 0.97}[
+            precision
+        ]
 
 
 def test_every_form_of_input_gives_the_same_rows(model, paths):
@@ -100,10 +103,12 @@ def test_boxes_are_clipped_and_unusable_ones_give_zeros(model):
 
 
 @given(st.integers(0, 300), st.integers(1, 100))
-def test_buckets_hold_every_row_with_little_padding(count, max_batch):
-    parts = [(range(count)[rows], size) for rows, size in buckets(count, max_batch)]
-    assert [row for rows, _ in parts for row in rows] == list(range(count))
-    assert all(len(rows) <= size <= min(len(rows) + 7, max_batch) for rows, size in parts)
+def test_batches_hold_every_row_with_little_padding(count, max_batch):
+    parts = [range(count)[rows] for rows in batches(count, max_batch)]
+    assert [row for rows in parts for row in rows] == list(range(count))
+    for rows in parts:
+        assert len(rows) <= padded_size(len(rows), max_batch) <= min(len(rows) + 7, max_batch)
+        assert padded_size(len(rows), max_batch) in padded_sizes(max_batch)
 
 
 @each_network
@@ -180,7 +185,8 @@ def test_a_bundle_from_a_later_version(bundles, tmp_path):
 
 def test_without_a_gpu_auto_says_cpu_and_a_named_back_end_fails(bundles, monkeypatch, caplog):
     caplog.set_level("INFO")
-    monkeypatch.setattr(backends, "has_gpu", lambda: False)
+    for backend in ("cuda", "tensorrt"):
+        monkeypatch.setattr(f"reid_fast.runtime.backends.{backend}.backend.has_gpu", lambda: False)
     assert reid_fast.load(bundles["fp16"]).backend == "cpu"
     assert "cpu back end" in caplog.text
     for backend, cause in (("cuda", "no NVIDIA GPU"), ("tensorrt", "no NVIDIA GPU"), ("gpu", "no back end")):

@@ -64,8 +64,8 @@ def test_a_plugin_build_that_aborts_leaves_the_plain_engine(on_standin, standin,
     library = shutil.copy(f"{standin['LD_LIBRARY_PATH']}/libcuda.so.1", tmp_path / LIBRARY)
     arguments = [str(x) for x in (*check(made.bundle("tfcnet", "fp16"))[2:], "--modality", "infrared")]
     code = (
-        "import pathlib, sys; from reid_fast.runtime.backends.tensorrt import cache; from reid_fast.cli import main;"
-        f"cache.compile_plugins = lambda *_: pathlib.Path('{library}'); sys.argv[1:] = {arguments}; main()"
+        "import pathlib, sys; from reid_fast.runtime.backends.tensorrt import backend; from reid_fast.cli import main;"
+        f"backend.compile_plugins = lambda *_: pathlib.Path('{library}'); sys.argv[1:] = {arguments}; main()"
     )
     report = json.loads(on_standin("-c", code).stdout)
     assert (report["passed"], report["backend"]) == (True, "tensorrt")

@@ -29,13 +29,14 @@ def build(
     """Build a bundle from a run, or finish a bundle on this device. Both check parity."""
     from reid_fast.formats.bundle import Bundle, Precision, is_bundle
     from reid_fast.formats.run import newest_run
-    from reid_fast.runtime.backends import build_engine, choose
+    from reid_fast.runtime.backends import choose
+    from reid_fast.runtime.load import build_engine
     from reid_fast.runtime.parity import stored_probes
 
     if fp16 and int8:
         raise ReidError("--fp16 and --int8 are alternatives. Give one: an int8 bundle has its other layers in fp16.")
     precision: Precision = "fp16" if fp16 else "int8" if int8 else "fp32"
-    model, chosen = model or newest_run(finished=True), choose(backend.value)
+    model, chosen = model or newest_run(finished=True), choose(backend.value).name
     if is_bundle(model) and out is None:
         bundle, out = Bundle.open(model), model
         if precision not in ("fp32", bundle.manifest.precision) or data or max_batch or memory or deepstream:

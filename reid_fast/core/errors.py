@@ -9,10 +9,3 @@ OUT_OF_MEMORY = (
     "There is too little memory. Close other programs, load one modality only, "
     "or build the bundle with a smaller --max-batch or --memory."
 )
-
-
-def cuda_failure(cause: object) -> ReidError:
-    return ReidError(
-        f"CUDA failed ({cause}). Check the driver with nvidia-smi, and that cuda-bindings or pycuda "
-        "is for the same major CUDA version."
-    )

@@ -111,9 +111,13 @@ def for_display(pixels: Pixels, color: Color) -> Pixels:
 
 
 def preprocess_batch(
-    sources: Sequence[ImageSource], size: Size, modalities: Sequence[Modality], color: Color = "rgb"
+    sources: Sequence[ImageSource],
+    size: Size,
+    modalities: Sequence[Modality],
+    color: Color = "rgb",
+    threads: int | None = None,
 ) -> Pixels:
-    """Images as one (N, H, W, 3) uint8 array. Files are decoded on all cores."""
+    """Images as one (N, H, W, 3) uint8 array. Files are decoded on up to `threads` cores, or on all."""
     batch = np.empty((len(sources), *size, 3), np.uint8)
 
     def fill(rows: range) -> None:
@@ -124,7 +128,7 @@ def preprocess_batch(
     if len(rows) < _MIN_IMAGES_FOR_THREADS or isinstance(sources[0], np.ndarray):
         fill(rows)
     else:
-        workers = min(os.cpu_count() or 1, 8)
+        workers = min(threads or os.cpu_count() or 1, 8)
         with ThreadPoolExecutor(workers) as pool:
             list(pool.map(fill, (rows[first::workers] for first in range(workers))))
     return batch

@@ -19,7 +19,6 @@ from reid_fast.embedder import Embedder
 from reid_fast.evaluation.calibration import calibrate
 from reid_fast.export import deepstream
 from reid_fast.export.fp16 import emulated
-from reid_fast.export.kernels import compiled_kernels
 from reid_fast.export.precisions import GraphWriter
 from reid_fast.export.probes import calibration_probes, generated_probes, real_probes
 from reid_fast.export.ranges import bytes_per_image
@@ -28,8 +27,10 @@ from reid_fast.formats import bundle as bundles
 from reid_fast.formats.bundle import Bundle, File, Manifest, Precision
 from reid_fast.formats.calibration import DEFAULT_RATE
 from reid_fast.formats.run import FINGERPRINTS
+from reid_fast.kernels.aot import compiled_kernels
 from reid_fast.models.trained import Trained
-from reid_fast.runtime.backends import Backend, build_engine, choose
+from reid_fast.runtime.backends import BackendName, choose
+from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import Parity, Probes, require_parity
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Report(msgspec.Struct):
 @dataclass(frozen=True)
 class Options:
     precision: Precision = "fp32"
-    backend: Backend = "auto"
+    backend: BackendName = "auto"
     data: Path | None = None
     max_batch: int = 64
     memory: int = 2048  # MB for one batch's activations
@@ -73,7 +74,7 @@ def _dataset(source: Trained, options: Options) -> Dataset | None:
 def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
     """Build `out` from a run or from another bundle's weights, and return the checks that it passed."""
     _refuse_to_overwrite(out, model, options)
-    backend, source, precision = choose(options.backend), Trained.open(model), options.precision
+    backend, source, precision = choose(options.backend).name, Trained.open(model), options.precision
     dataset = _dataset(source, options)
     with staged(out, options.overwrite) as draft:
         draft.mkdir()
@@ -99,14 +100,13 @@ def _write(folder: Path, source: Trained, dataset: Dataset | None, options: Opti
     probe_sets = {"generated": generated_probes(reference, extremes=not int8)}
     if dataset:
         probe_sets["data set"] = real_probes(reference, dataset)
-    real = [calibration_probes(reference, dataset) if int8 else probe_sets["data set"]] if dataset else []
-    writer = GraphWriter(folder, options.precision, [probe_sets["generated"], *real])
+    range_probes = [probe_sets["generated"]]
+    if dataset:
+        range_probes.append(calibration_probes(reference, dataset) if int8 else probe_sets["data set"])
+    writer = GraphWriter(folder, options.precision, range_probes)
 
-    groups: dict[str, tuple[Modality, ...]] = {modality: (modality,) for modality in source.modalities}
     graphs, max_batch = [], options.max_batch
-    for name, modalities in (
-        groups if source.config.streams_per_modality else {_SHARED_GRAPH: source.modalities}
-    ).items():
+    for name, modalities in _graph_names(source).items():
         graph = export_graph(network, modalities[0])
         need = bytes_per_image(graph) / 2**20
         if need > options.memory:
@@ -114,8 +114,8 @@ def _write(folder: Path, source: Trained, dataset: Dataset | None, options: Opti
         max_batch = min(max_batch, int(options.memory / need))
         graphs.append(writer.write(graph, name, modalities))
         for modality in modalities if options.deepstream else ():
-            safe = options.precision != "fp32" and not graphs[-1].fp32_nodes
-            deepstream.write_deepstream(graph, probe_sets["generated"].only([modality]), max_batch, safe, folder)
+            probes = probe_sets["generated"].only([modality])
+            deepstream.write_deepstream(graph, graphs[-1], options.precision, probes, max_batch, folder)
     if max_batch < options.max_batch:
         logger.info(f"Batches are split at {max_batch} images, to stay within {options.memory} MB.")
 
@@ -136,6 +136,13 @@ def _write(folder: Path, source: Trained, dataset: Dataset | None, options: Opti
     )
     write_record(folder / bundles.MANIFEST, manifest)
     return probe_sets
+
+
+def _graph_names(source: Trained) -> dict[str, tuple[Modality, ...]]:
+    """The graphs to export, each with the modalities that it serves."""
+    if source.config.streams_per_modality:
+        return {modality: (modality,) for modality in source.modalities}
+    return {_SHARED_GRAPH: source.modalities}
 
 
 def _store_calibration(reference: Embedder, held_out: list[Sample], folder: Path) -> None:

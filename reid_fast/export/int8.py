@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from reid_fast.core.progress import progress
 from reid_fast.export.ranges import Ranges, channel_peaks
 from reid_fast.export.trace import to_model
+from reid_fast.formats.bundle import EMBEDDINGS
 from reid_fast.models.folded import HEAD
-from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
+from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.parity import Probes
 
 # What the quantised activations may take off the mean cosine. Parity allows more, but mAP starts to move.
@@ -84,10 +85,14 @@ def find_layers(graph: gs.Graph) -> dict[str, list[gs.Node]]:
     """By their input's name. The first convolution and the head are small, and always stay in floating point."""
     layers: dict[str, list[gs.Node]] = {}
     for node in graph.nodes:
-        if node.op in ("Conv", "MatMul") and isinstance(weight := node.inputs[1], gs.Constant) and _stage(node) != HEAD:
-            wide = weight.values.ndim == (4 if node.op == "Conv" else 2) and min(weight.shape[:2]) > 3
-            if wide:
-                layers.setdefault(node.inputs[0].name, []).append(node)
+        has_weight = node.op in ("Conv", "MatMul") and isinstance(node.inputs[1], gs.Constant)
+        if not has_weight or _stage(node) == HEAD:
+            continue
+        weight = node.inputs[1].values
+        is_plain = weight.ndim == (4 if node.op == "Conv" else 2)
+        reads_colours = min(weight.shape[:2]) <= 3
+        if is_plain and not reads_colours:
+            layers.setdefault(node.inputs[0].name, []).append(node)
     return layers
 
 
@@ -120,11 +125,10 @@ def find_sensitive(graph: gs.Graph, ranges: Ranges, probes: Probes) -> tuple[set
     """
     graph = graph.copy()
     rewriter, layers = Rewriter(graph), find_layers(graph)
-    # A loss goes with the square of the step, and the CPU's is finer where a tensor has mostly one sign.
-    finer = [
-        (_unsigned_scale(ranges, x) / _symmetric_scale(ranges, x)) ** 2
-        for x in (n[0].inputs[0] for n in layers.values())
-    ]
+    # A layer's loss grows with the square of its rounding step. The trials use TensorRT's step; the CPU's is finer
+    # where a tensor has mostly one sign.
+    layer_inputs = [nodes[0].inputs[0] for nodes in layers.values()]
+    cpu_loss_ratios = [(_unsigned_scale(ranges, x) / _symmetric_scale(ranges, x)) ** 2 for x in layer_inputs]
     switches = gs.Variable(_SWITCHES, np.dtype(np.float32), [len(layers)])
     graph.inputs.append(switches)
     for index, (name, nodes) in enumerate(layers.items()):
@@ -138,17 +142,18 @@ def find_sensitive(graph: gs.Graph, ranges: Ranges, probes: Probes) -> tuple[set
             values, scales, axis = _int8_weight(node)
             rounded = values * scales.reshape(-1, *[1] * (values.ndim - 1 - axis))
             node.inputs[0], node.inputs[1] = switched, gs.Constant(f"{node.name}/rounded", rounded)
-    runner = CpuRunner(to_model(graph.cleanup().toposort()))
+    session = OnnxRuntimeSession(to_model(graph.cleanup().toposort()))
 
     def embed(on: NDArray[Any]) -> NDArray[Any]:
-        return runner.outputs(probes.images, probes.modality, **{_SWITCHES: on.astype(np.float32)})[0]
+        return session.run(probes.inputs | {_SWITCHES: on.astype(np.float32)})[EMBEDDINGS]
 
     exact, losses = embed(np.zeros(len(layers))), []
     with progress("Finding sensitive layers", len(layers)) as report:
         for on in np.eye(len(layers)):
             losses.append(np.square(embed(on) - exact).sum(axis=1).mean() / 2)  # one minus the cosine
             report(len(losses), "")
-    return _over_budget(list(layers), np.array(losses)), _over_budget(list(layers), np.multiply(losses, finer))
+    cpu_losses = np.multiply(losses, cpu_loss_ratios)
+    return _over_budget(list(layers), np.array(losses)), _over_budget(list(layers), cpu_losses)
 
 
 def _over_budget(names: list[str], losses: NDArray[Any]) -> set[str]:
@@ -162,23 +167,36 @@ def _replace_input(tensor: gs.Tensor, new: gs.Tensor, readers: list[gs.Node]) ->
 
 
 def quantise_for_tensorrt(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]) -> None:
-    """Explicit Q/DQ with zero points of 0, on each layer's input and on the ResNet's shortcuts."""
+    """Explicit Q/DQ with zero points of 0, on each layer's input and on the ResNet's shortcuts.
+
+    TensorRT fuses a block's last convolution with its sum. Unless the shortcut arrives in int8 too, that has to write
+    floats, and the next Q stays a kernel of its own.
+    """
     rewriter = Rewriter(graph)
-    for name, nodes in find_layers(graph).items():
-        if name not in sensitive:
-            x = nodes[0].inputs[0]
-            shortcuts = [node for node in x.outputs if node.op == "Add" and nodes[0].op == "Conv"]
-            _replace_input(
-                x, rewriter.round_trip(nodes[0], x, _symmetric_scale(ranges, x), np.int8(0)), nodes + shortcuts
-            )
-            for node in nodes:
-                node.inputs[1] = rewriter.dequantised_weight(node)
+    layers = [nodes for name, nodes in find_layers(graph).items() if name not in sensitive]
+
+    def quantise(node: gs.Node, x: gs.Tensor, readers: list[gs.Node]) -> None:
+        _replace_input(x, rewriter.round_trip(node, x, _symmetric_scale(ranges, x), np.int8(0)), readers)
+
+    convolutions = [node for nodes in layers for node in nodes if node.op == "Conv"]
+    convolved = {node.outputs[0].name for node in convolutions}
+    for node in list(graph.nodes):
+        ends_downsampling_block = node.op == "Add" and all(x.name in convolved for x in node.inputs)
+        if ends_downsampling_block:  # timm adds the shortcut as the second term
+            quantise(node, node.inputs[1], [node])
+    for nodes in layers:
+        x = nodes[0].inputs[0]
+        identity_shortcuts = [node for node in x.outputs if node.op == "Add" and nodes[0].op == "Conv"]
+        quantise(nodes[0], x, nodes + identity_shortcuts)
+        for node in nodes:
+            node.inputs[1] = rewriter.dequantised_weight(node)
     graph.cleanup().toposort()
 
 
 def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]) -> None:
     """Unsigned activations with zero points. ONNX Runtime fuses a convolution only if its output is quantised too."""
     rewriter = Rewriter(graph)
+    # By name, each tensor to quantise: a node of its stage, the tensor, and the nodes that are to read the result.
     activations: dict[str, tuple[gs.Node, gs.Tensor, list[gs.Node]]] = {}
     for name, nodes in find_layers(graph).items():
         for node in nodes if name not in sensitive else ():
@@ -187,7 +205,8 @@ def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]
             if node.op == "MatMul":
                 activations[name] = node, x, nodes
                 continue
-            output = output.outputs[0].outputs[0] if [reader.op for reader in output.outputs] == ["Relu"] else output
+            if [reader.op for reader in output.outputs] == ["Relu"]:  # which is fused into the convolution
+                output = output.outputs[0].outputs[0]
             activations |= {t.name: (node, t, list(t.outputs)) for t in (x, output) if t.name not in sensitive}
     for node, x, readers in activations.values():
         scale, low = _unsigned_scale(ranges, x), _span(ranges, x)[0]

@@ -1,4 +1,4 @@
-"""The operations as standard ONNX, in their cheapest exact forms, each between marks for `runtime.trt.swap`."""
+"""The operations as standard ONNX, in their cheapest exact forms, each between marks for `tensorrt.swap`."""
 
 import itertools
 import math

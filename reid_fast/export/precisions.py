@@ -33,18 +33,18 @@ class GraphWriter:
         fp32_nodes: list[str] = []
         float_layers: list[str] = []
         if self.precision == "int8":
-            int8.equalise(graph, self._some(modalities, _IMAGES_TO_EQUALISE))
+            int8.equalise(graph, self._calibration_images(modalities, _IMAGES_TO_EQUALISE))
         if self.precision != "fp32":
             ranges = measure_ranges(graph, [probes.only(modalities) for probes in self.range_probes])
             if fp32_nodes := fp16.find_overflows(graph, ranges):
                 logger.info(f"{file}: {len(fp32_nodes)} operations stay in fp32, as fp16 would overflow.")
             if self.precision == "int8":
                 float_layers = self._quantise(graph, ranges, modalities, fp32_nodes, cpu_file)
-            fp16.lower(graph, fp32_nodes)
+            fp16.lower_except(graph, fp32_nodes)
         onnx.save(to_model(graph), self.folder / file)
         return Graph(modalities, file, cpu_file, tuple(fp32_nodes), tuple(float_layers))
 
-    def _some(self, modalities: tuple[Modality, ...], count: int) -> Probes:
+    def _calibration_images(self, modalities: tuple[Modality, ...], count: int) -> Probes:
         real = self.range_probes[-1].only(modalities)
         return real[np.unique(np.linspace(0, len(real.images) - 1, count).astype(int))]
 
@@ -53,11 +53,15 @@ class GraphWriter:
     ) -> list[str]:
         """Write the CPU's graph, and turn `graph` into TensorRT's. Gives the nodes left in floating point there."""
         layers = int8.find_layers(graph)
-        left, left_on_cpu = int8.find_sensitive(graph, ranges, self._some(modalities, _IMAGES_PER_SENSITIVITY_TRIAL))
-        left |= {key for key, nodes in layers.items() if any(node.name in fp32_nodes for node in nodes)}
-        logger.info(f"Of {len(layers)} layers, {len(left)} stay float for TensorRT, and {len(left_on_cpu)} on a CPU.")
+        images = self._calibration_images(modalities, _IMAGES_PER_SENSITIVITY_TRIAL)
+        float_on_gpu, float_on_cpu = int8.find_sensitive(graph, ranges, images)
+        float_on_gpu |= {key for key, nodes in layers.items() if any(node.name in fp32_nodes for node in nodes)}
+        logger.info(
+            f"Of {len(layers)} layers, {len(float_on_gpu)} stay out of int8 for TensorRT, "
+            f"and {len(float_on_cpu)} on a CPU."
+        )
         for_cpu = graph.copy()
-        int8.quantise_for_cpu(for_cpu, ranges, left_on_cpu)
+        int8.quantise_for_cpu(for_cpu, ranges, float_on_cpu)
         onnx.save(to_model(for_cpu), self.folder / cpu_file)
-        int8.quantise_for_tensorrt(graph, ranges, left)
-        return [node.name for key, nodes in layers.items() if key in left for node in nodes]
+        int8.quantise_for_tensorrt(graph, ranges, float_on_gpu)
+        return [node.name for key, nodes in layers.items() if key in float_on_gpu for node in nodes]

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import onnx_graphsurgeon as gs
 import sympy
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from reid_fast.core.types import Pixels
 from reid_fast.export.trace import to_model
-from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
+from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
+from reid_fast.runtime.fp16 import is_fp32
 from reid_fast.runtime.parity import Probes
 
 Ranges = dict[str, tuple[float, float]]  # each tensor's lowest and highest value
@@ -18,28 +20,44 @@ Ranges = dict[str, tuple[float, float]]  # each tensor's lowest and highest valu
 _IMAGES_PER_PASS = 4
 
 
-def is_fp32(tensor: gs.Tensor) -> bool:
-    return bool(tensor.dtype == np.float32)
+def sum_of_squares_name(layer_norm: str) -> str:
+    """Under this name, `measure_ranges` gives the sums that this LayerNorm adds up for its variances."""
+    return f"{layer_norm}/sum_of_squares"
+
+
+def _sum_of_squares(layer_norm: NodeProto) -> list[NodeProto]:
+    """Nodes that compute it over the last axis. Without the mean taken off, it errs on the high side."""
+    axis = helper.make_node("Constant", [], [f"{layer_norm.name}/axis"], value_ints=[-1])
+    inputs = [layer_norm.input[0], *axis.output]
+    return [axis, helper.make_node("ReduceSumSquare", inputs, [sum_of_squares_name(layer_norm.name)])]
 
 
 def measure_ranges(graph: gs.Graph, probe_sets: Sequence[Probes]) -> Ranges:
     """The range of every float activation on these probes."""
     floats = {name for name, tensor in graph.tensors().items() if is_fp32(tensor)}
-    model, names = to_model(graph), []
+    model, measured = to_model(graph), []
     nodes = list(model.graph.node)
     del model.graph.node[:], model.graph.output[:]
     for node in nodes:  # each tensor is measured as soon as it is made, so that it need not be kept
         model.graph.node.append(node)
-        for name in sorted(floats.intersection(node.output)):
-            names.append(name)
-            for op in ("ReduceMin", "ReduceMax"):
-                model.graph.node.append(helper.make_node(op, [name], [f"{name}/{op}"], keepdims=0))
-                model.graph.output.append(helper.make_tensor_value_info(f"{name}/{op}", TensorProto.FLOAT, []))
-    runner = CpuRunner(model, optimize=False)
-    parts = [part for probes in probe_sets for part in probes.batches(_IMAGES_PER_PASS)]
-    passes = np.array([runner.outputs(part.images, part.modality) for part in parts])
-    lowest, highest = passes[:, 0::2].min(axis=0).tolist(), passes[:, 1::2].max(axis=0).tolist()
-    return dict(zip(names, zip(lowest, highest, strict=True), strict=True))
+        names = sorted(floats.intersection(node.output))
+        if node.op_type == "LayerNormalization":
+            model.graph.node.extend(_sum_of_squares(node))
+            names.append(sum_of_squares_name(node.name))
+        for name, op in product(names, ("ReduceMin", "ReduceMax")):
+            model.graph.node.append(helper.make_node(op, [name], [f"{name}/{op}"], keepdims=0))
+            model.graph.output.append(helper.make_tensor_value_info(f"{name}/{op}", TensorProto.FLOAT, []))
+        measured += names
+    session = OnnxRuntimeSession(model, optimize=False)
+    passes = [session.run(part.inputs) for probes in probe_sets for part in probes.batches(_IMAGES_PER_PASS)]
+
+    def over_passes(output: str) -> Pixels:
+        return np.array([outputs[output] for outputs in passes])
+
+    return {
+        name: (float(over_passes(f"{name}/ReduceMin").min()), float(over_passes(f"{name}/ReduceMax").max()))
+        for name in measured
+    }
 
 
 def channel_peaks(graph: gs.Graph, names: Sequence[str], probes: Probes) -> dict[str, Pixels]:
@@ -54,9 +72,9 @@ def channel_peaks(graph: gs.Graph, names: Sequence[str], probes: Probes) -> dict
         peak = helper.make_node("ReduceMax", [*size.output, *axes.output], [f"{name}/peak"], keepdims=0)
         model.graph.node.extend([axes, size, peak])
         model.graph.output.append(helper.make_tensor_value_info(f"{name}/peak", TensorProto.FLOAT, None))
-    runner = CpuRunner(model)
-    passes = [runner.outputs(part.images, part.modality) for part in probes.batches(_IMAGES_PER_PASS)]
-    return {name: np.max(peaks, axis=0) for name, *peaks in zip(names, *passes, strict=True)}
+    session = OnnxRuntimeSession(model)
+    passes = [session.run(part.inputs) for part in probes.batches(_IMAGES_PER_PASS)]
+    return {name: np.max([outputs[f"{name}/peak"] for outputs in passes], axis=0) for name in names}
 
 
 def bytes_per_image(graph: gs.Graph) -> int:

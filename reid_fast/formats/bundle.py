@@ -12,10 +12,12 @@ from reid_fast.core.types import Modality
 from reid_fast.formats.networks import ModelConfig
 
 FORMAT = 1
-MANIFEST, REPORT, WEIGHTS, PROBES, KERNELS = (
-    "manifest.json", "parity.json", "weights.safetensors", "probes.safetensors", "kernels",
-)  # fmt: skip
+MANIFEST = "manifest.json"
+REPORT = "parity.json"
+WEIGHTS = "weights.safetensors"
+PROBES = "probes.safetensors"
 CALIBRATION = "calibration.json"
+KERNELS = "kernels"
 IMAGES, MODALITY, EMBEDDINGS = "images", "modality", "embeddings"  # the graphs' inputs and output
 MAX_BATCH = 1024
 
@@ -41,7 +43,11 @@ class Graph(msgspec.Struct, frozen=True):
 
     @property
     def fp32_stages(self) -> set[str]:
-        return {node.partition("/")[0] for node in self.fp32_nodes}
+        """The stages in which a tensor is too large for fp16.
+
+        A LayerNorm whose sum of squares alone is too large does not count: PyTorch and the kernels sum in fp32.
+        """
+        return {node.partition("/")[0] for node in self.fp32_nodes if "/LayerNormalization" not in node}
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -92,6 +98,7 @@ class Bundle:
         return list(dict.fromkeys([*(f for g in self.graphs for f in (g.file, g.cpu_file)), WEIGHTS, PROBES, *extras]))
 
     def file(self, name: str) -> Path:
+        """The path of one of its files, once that has matched its checksum."""
         path = self.folder / name
         if name not in self.manifest.files or sha256(path) != self.manifest.files[name].sha256:
             raise ReidError(f"{self.folder} is damaged: {name} does not match its checksum. {_REMEDY}")

@@ -2,57 +2,128 @@
 
     python -m reid_fast.kernels.aot FOLDER [87 90 110]
 
-It writes a cubin per kernel and chip, PTX for the oldest chip as a fallback, and index.json. kernels/launcher.cpp
-passes the arguments that remain here: a change to them has to raise ABI there and in runtime/compiled.py.
+It writes a cubin per kernel and chip, PTX for the oldest chip as a fallback, and index.json. kernels/launcher.cpp and
+the tensorrt back end pass the arguments listed here: a change to them has to raise ABI there and in formats/kernels.py.
 """
 
+import hashlib
+import importlib.util
+import logging
 import os
+import subprocess
 import sys
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from reid_fast.core.files import staged, write_record
-from reid_fast.formats.kernels import ABI, ARCHITECTURES, INDEX, Image, Index
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import cached_folder, staged, write_record
+from reid_fast.formats.kernels import ABI, ARCHITECTURES, INDEX, KernelImage, KernelIndex
+
+logger = logging.getLogger(__name__)
 
 _PTX_FOR_CUDA_12_6 = 85  # JetPack 6 refuses anything newer
-_THOR = 110
-_UNIT_STRIDES = ("_d", "_c", "theta_m", "infrared_b")  # the launcher's tensors are dense, channels innermost
-_FIXED_TYPES = {"alpha": "fp32", "infrared": "i32", "rects": "i32"}
+_H100, _THOR = 90, 110
+_ALIGNMENT = 16  # of a pointer in bytes, and of a size or a stride in elements; kAlignment in launcher.cpp
 
 
-def variants() -> Iterator[tuple[str, Any, dict[str, str], dict[str, Any]]]:
-    """Each kernel's name, source, argument types and constants."""
-    from reid_fast.kernels import crop, mda, nca, resize
+@dataclass(frozen=True)
+class Variant:
+    """One compiled form of a kernel."""
 
-    table: list[tuple[str, Any, Any, dict[str, Any]]] = [
-        ("nca_theta", nca, nca._theta_kernel, {"theta": "fp32"}),
-        ("nca_gather", nca, nca._gather_kernel, {"theta": "fp32"}),
-        ("mda", mda, mda._forward_kernel, {}),
-        ("resize_concat", resize, resize._concat_kernel, {}),
-        ("resize_add1", resize, resize._add_kernel, {"HAS_B": False}),
-        ("resize_add2", resize, resize._add_kernel, {"HAS_B": True}),
-        ("crop", crop, crop._crop_kernel, {"frame": "u8", "out": "u8"}),
-        ("crop", crop, crop._stretch_kernel, {"frame": "u16", "out": "u8"}),
+    name: str
+    kernel: Any
+    arguments: dict[str, str]  # what the caller passes, in order, with Triton's names for the types
+    unit_strides: list[str]  # compiled in as 1: the callers' tensors are dense, with channels innermost
+    tile: dict[str, int]  # the block sizes
+    switches: dict[str, bool]
+    aligned: tuple[str, ...] = ()  # the arguments that the caller guarantees to be multiples of 16
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return dict.fromkeys(self.unit_strides, 1) | self.tile | self.switches
+
+
+def _typed(kind: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), kind)
+
+
+def _plugin_variants(dtype: str) -> list[Variant]:
+    """Each with the arguments that are aligned whenever its tensors are, and have channels in multiples of 16."""
+    from reid_fast.kernels import mda, nca, resize
+
+    floats = f"*{dtype}"
+    nca_tile = {"BLOCK_N": nca.BLOCK_N, "BLOCK_D": nca.BLOCK_D}
+    resize_tile = {"BLOCK_P": resize.BLOCK_P, "BLOCK_C": resize.BLOCK_C}
+    return [
+        Variant(
+            f"nca_theta_{dtype}",
+            nca._theta_kernel,
+            _typed(floats, "u v q") | _typed("*fp32", "theta") | _typed("i32", "N D u_b u_n v_b v_n"),
+            unit_strides=["u_d", "v_d", "q_d"],
+            tile=nca_tile,
+            switches={},
+            aligned=("u", "v", "q", "D", "u_b", "u_n", "v_b", "v_n"),
+        ),
+        Variant(
+            f"nca_gather_{dtype}",
+            nca._gather_kernel,
+            {"theta": "*fp32"} | _typed(floats, "t c out") | {"alpha": "*fp32"} | _typed("i32", "N D t_b t_n c_b"),
+            unit_strides=["t_d", "c_d"],
+            tile=nca_tile,
+            switches={},
+            aligned=("t", "c", "out", "D", "t_b", "t_n", "c_b"),
+        ),
+        Variant(
+            f"mda_{dtype}",
+            mda._forward_kernel,
+            _typed(floats, "c s theta") | {"infrared": "*i32", "out": floats} | _typed("i32", "D c_b s_b theta_b"),
+            unit_strides=["c_d", "s_d", "theta_m", "infrared_b"],
+            tile={"BLOCK_D": mda.BLOCK_D},
+            switches={},
+            aligned=("c", "s", "out", "D", "c_b", "s_b"),
+        ),
+        Variant(
+            f"resize_concat_{dtype}",
+            resize._concat_kernel,
+            _typed(floats, "a b out") | _typed("i32", "C H W a_C a_H a_W a_b a_h a_w b_C b_b b_h b_w"),
+            unit_strides=["a_c", "b_c"],
+            tile=resize_tile,
+            switches={},
+            aligned=("a", "b", "out", "C", "a_C", "a_b", "a_h", "a_w", "b_C", "b_b", "b_h", "b_w"),
+        ),
+        *(
+            Variant(
+                f"resize_add{terms}_{dtype}",
+                resize._add_kernel,
+                _typed(floats, "x a b out")
+                | _typed("i32", "C H W x_b x_h x_w a_C a_H a_W a_b a_h a_w b_C b_H b_W b_b b_h b_w"),
+                unit_strides=["x_c", "a_c", "b_c"],
+                tile=resize_tile,
+                switches={"HAS_B": terms == 2},
+                aligned=("x", "a", "b", "out", "C", "x_b", "x_h", "x_w", "a_b", "a_h", "a_w", "b_b", "b_h", "b_w"),
+            )
+            for terms in (1, 2)
+        ),
     ]
-    for name, module, kernel, special in table:
-        for dtype in [special["frame"]] if module is crop else ["fp16", "fp32"]:
-            signature, constants = {}, {}
-            for argument in kernel.arg_names:
-                if argument.startswith(("BLOCK_", "HAS_")) or argument.endswith(_UNIT_STRIDES):
-                    signature[argument] = "constexpr"
-                    constants[argument] = special.get(argument, getattr(module, argument, 1))
-                elif argument in special or argument in _FIXED_TYPES or _is_pointer(kernel, argument):
-                    signature[argument] = f"*{(_FIXED_TYPES | special).get(argument, dtype)}"
-                else:
-                    signature[argument] = "i32"
-            yield f"{name}_{dtype}", kernel, signature, constants
 
 
-def _is_pointer(kernel: Any, argument: str) -> bool:
-    """Every kernel lists its pointers first, then a size with a capital name."""
-    names = kernel.arg_names
-    return bool(names.index(argument) < next(place for place, name in enumerate(names) if name.isupper()))
+def variants() -> list[Variant]:
+    """Every plugin kernel for any fp16 or fp32 tensors, and again with wide loads for aligned fp16 ones."""
+    from reid_fast.kernels import crop
+
+    general = [replace(variant, aligned=()) for dtype in ("fp16", "fp32") for variant in _plugin_variants(dtype)]
+    aligned = [replace(variant, name=f"{variant.name}_aligned") for variant in _plugin_variants("fp16")]
+    crop_arguments = {"rects": "*i32", "out": "*u8"} | _typed("i32", "H W row column red channel grey")
+    crop_tile = {"BLOCK_P": crop.BLOCK_P}
+    stretch_tile = crop_tile | {"BLOCK_V": crop.BLOCK_V}
+    return [
+        *general,
+        *aligned,
+        Variant("crop_u8", crop._crop_kernel, {"frame": "*u8"} | crop_arguments, [], crop_tile, {}),
+        Variant("crop_u16", crop._stretch_kernel, {"frame": "*u16"} | crop_arguments, [], stretch_tile, {}),
+    ]
 
 
 def default_architectures() -> list[int]:
@@ -63,31 +134,59 @@ def default_architectures() -> list[int]:
     return [arch for arch in ARCHITECTURES if arch < _THOR or has_cuda_13]
 
 
-def compile_all(folder: Path, architectures: list[int]) -> None:
+def _compile(variant: Variant, arch: int) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    names = variant.kernel.arg_names
+    passed = [name for name in names if name not in variant.constants]
+    assert passed == list(variant.arguments), f"{variant.name} takes {passed}, which is not what its callers pass"
+    signature = {name: variant.arguments.get(name, "constexpr") for name in names}
+    attributes = {(names.index(name),): [["tt.divisibility", _ALIGNMENT]] for name in variant.aligned}
+    options = {"ptx_version": _PTX_FOR_CUDA_12_6} if arch <= _H100 else {}
+    source = ASTSource(variant.kernel, signature, variant.constants, attributes)
+    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    assert not compiled.metadata.global_scratch_size, "the callers pass null for Triton's two hidden pointers"
+    return compiled
+
+
+def compile_all(folder: Path, architectures: list[int]) -> None:
     images = []
     with staged(folder) as draft:
         draft.mkdir()
-        for name, kernel, signature, constants in variants():
-            tile = [value for argument, value in constants.items() if argument.startswith("BLOCK_")]
+        for variant in variants():
+            blocks = list(variant.tile.values())
+            tile = blocks[0], blocks[-1]
             for arch in architectures:
-                options = {"ptx_version": _PTX_FOR_CUDA_12_6} if arch <= 90 else {}
-                compiled = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", arch, 32), options)
-                about = compiled.metadata
-                assert not about.global_scratch_size, "the launchers pass null for Triton's two hidden pointers"
+                compiled = _compile(variant, arch)
+                entry, shared = compiled.metadata.name, compiled.metadata.shared
+                threads = 32 * compiled.metadata.num_warps
                 forms = {"cubin": compiled.asm["cubin"]}
                 if arch == min(architectures):
                     forms["ptx"] = compiled.asm["ptx"].encode()
                 for form, content in forms.items():
-                    file = f"{name}.sm_{arch}.{form}"
+                    file = f"{variant.name}.sm_{arch}.{form}"
                     (draft / file).write_bytes(content)
-                    images.append(
-                        Image(name, about.name, arch, file, 32 * about.num_warps, about.shared, (tile[0], tile[-1]))
-                    )
-        write_record(draft / INDEX, Index(ABI, images))
+                    images.append(KernelImage(variant.name, entry, arch, file, threads, shared, tile))
+        write_record(draft / INDEX, KernelIndex(ABI, images))
+
+
+def compiled_kernels() -> Path | None:
+    """The folder for a bundle. It depends only on the source and on Triton, so it is cached. None without Triton."""
+    if importlib.util.find_spec("triton") is None:
+        logger.warning("Triton is not installed, so the bundle gets no kernels for TensorRT's plugins or GPU crops.")
+        return None
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return cached_folder(f"kernels-{version('triton')}-{hashlib.sha256(sources).hexdigest()[:16]}", _compile_in_child)
+
+
+def _compile_in_child(folder: Path) -> None:
+    """A process either interprets its kernels or compiles them, and this one may have chosen already."""
+    logger.info("Compiling the kernels that travel with the bundle.")
+    result = subprocess.run([sys.executable, "-m", __name__, str(folder)], capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise ReidError(f"Triton could not compile the kernels. Use Triton 3.6 to 3.8. It said: {result.stderr[-600:]}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A trained network as plain fp32 PyTorch: the yardstick for every engine."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +13,17 @@ from reid_fast.core.types import Codes, Modality, Pixels, Vectors
 from reid_fast.embedder import Embedder
 from reid_fast.models.devices import exact_float32
 from reid_fast.models.network import Network
+
+
+@contextmanager
+def _limited_to(threads: int | None) -> Iterator[None]:
+    """torch's thread count belongs to the host program, and is put back afterwards."""
+    previous = torch.get_num_threads()
+    torch.set_num_threads(threads or previous)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
 
 
 class Reference(Embedder):
@@ -35,5 +46,5 @@ class Reference(Embedder):
             return F.normalize(self.network(images, torch.from_numpy(codes).to(self.device)).descriptor)
 
     def _forward(self, pixels: Pixels, codes: Codes) -> Vectors:
-        with torch.inference_mode():
+        with torch.inference_mode(), _limited_to(self.threads):
             return self.descriptors(pixels, codes).cpu().numpy()

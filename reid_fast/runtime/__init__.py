@@ -1,1 +1,1 @@
-"""Opening bundles and embedding with them. Only the `cuda` back end imports torch."""
+"""Running a bundle, or somebody else's ONNX network, on a back end. Only the `cuda` back end imports torch."""

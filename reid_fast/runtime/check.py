@@ -3,12 +3,14 @@
 import platform
 from collections.abc import Sequence
 from importlib import metadata
+from itertools import takewhile
 
 import msgspec
 
 from reid_fast.formats.bundle import Bundle
-from reid_fast.runtime.backends import BEST_FIRST, Backend, build_engine, choose, why_missing
+from reid_fast.runtime.backends import BACKENDS, BackendName, choose
 from reid_fast.runtime.latency import Latency, measure_latency
+from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import Parity, stored_probes
 
 _PACKAGES = ("reid-fast", "numpy", "onnxruntime", "openvino", "tensorrt", "cuda-bindings", "pycuda", "torch", "triton")
@@ -30,15 +32,16 @@ def versions() -> dict[str, str]:
     return found
 
 
-def check_bundle(bundle: Bundle, backend: Backend, batches: Sequence[int], seconds: float) -> Check:
+def check_bundle(bundle: Bundle, backend: BackendName, batches: Sequence[int], seconds: float) -> Check:
     """Raises at the first thing that fails."""
     for name in bundle.needed_files:
         bundle.file(name)
-    chosen = choose(backend)
-    faster = BEST_FIRST[: BEST_FIRST.index(chosen)] if backend == "auto" else ()
-    notes = [f"The {name} back end cannot run here: {why_missing(name)}" for name in faster]
+    chosen = choose(backend).name
+    faster = takewhile(lambda name: name != chosen, BACKENDS) if backend == "auto" else ()
+    notes = [f"The {name} back end cannot run here: {BACKENDS[name].why_missing()}" for name in faster]
     engine, parity, tried = build_engine(bundle, chosen, stored_probes(bundle), rebuild=False)
     with engine:
+        # One modality for each graph.
         timed = [next(name for name in graph.modalities if name in bundle.modalities) for graph in bundle.graphs]
         latency = [row for modality in timed for row in measure_latency(engine, modality, batches, seconds)]
     return Check(chosen, engine.precision, notes + tried, parity, latency)

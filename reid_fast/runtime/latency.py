@@ -20,21 +20,10 @@ class Latency(msgspec.Struct, frozen=True):
     p99_ms: float
 
 
-class Candidate(msgspec.Struct, frozen=True):
-    """One way to run a graph: a runtime on the CPU; "plain" or "plugins" on TensorRT."""
-
-    name: str
-    ms_per_image: float = 0.0
-    failure: str = ""
-
-    def __str__(self) -> str:
-        outcome = f"is not used: {self.failure}" if self.failure else f"takes {self.ms_per_image:.3f} ms an image."
-        return f"The {self.name} graph {outcome}"
-
-
 def time_per_image(model: Embedder, seconds: float) -> float:
-    """The mean of batch 1 and batch 8, in milliseconds."""
-    return sum(x.p50_ms / x.batch for x in measure_latency(model, model.modalities[0], (1, 8), seconds)) / 2
+    """What a contest between engines compares: the mean of batch 1 and batch 8, in milliseconds an image."""
+    latencies = measure_latency(model, model.modalities[0], (1, 8), seconds)
+    return float(np.mean([latency.p50_ms / latency.batch for latency in latencies]))
 
 
 def measure_latency(model: Embedder, modality: Modality, batches: Sequence[int], seconds: float) -> list[Latency]:
@@ -43,11 +32,13 @@ def measure_latency(model: Embedder, modality: Modality, batches: Sequence[int],
     for batch in batches:
         pixels = np.random.default_rng(0).integers(256, size=(batch, *model.size, 3), dtype=np.uint8)
         codes = modality_codes([modality] * batch)
-        model.embed_pixels(pixels, codes)
-        ticks = [time.perf_counter()]
-        while len(ticks) <= _MIN_CALLS or (len(ticks) <= _MAX_CALLS and ticks[-1] - ticks[0] < seconds):
+        model.embed_pixels(pixels, codes)  # the first call is slower, and is not timed
+        durations: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while len(durations) < _MIN_CALLS or (len(durations) < _MAX_CALLS and time.perf_counter() < deadline):
+            start = time.perf_counter()
             model.embed_pixels(pixels, codes)
-            ticks.append(time.perf_counter())
-        p50, p99 = (1e3 * np.percentile(np.diff(ticks), [50, 99])).tolist()
-        results.append(Latency(modality, batch, len(ticks) - 1, p50, p99))
+            durations.append(time.perf_counter() - start)
+        p50, p99 = (1e3 * np.percentile(durations, [50, 99])).tolist()
+        results.append(Latency(modality, batch, len(durations), p50, p99))
     return results

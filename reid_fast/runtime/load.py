@@ -1,30 +1,96 @@
-"""Opening a run or a bundle."""
+"""Opening a run or a bundle, and making a bundle's engine on the machine at hand."""
 
+import logging
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality
 from reid_fast.embedder import Embedder
 from reid_fast.formats.bundle import Bundle, is_bundle
-from reid_fast.runtime.backends import Backend, choose, open_engine
+from reid_fast.runtime.backends import BACKENDS, BackendName, choose
+from reid_fast.runtime.engine import Engine
+from reid_fast.runtime.parity import Parity, Probes, require_crop_parity, require_parity
+
+logger = logging.getLogger(__name__)
+
+MAX_THREADS = 1024
 
 
-def load(path: str | os.PathLike[str], backend: Backend = "auto", modality: Modality | None = None) -> Embedder:
+def load(
+    path: str | os.PathLike[str],
+    backend: BackendName = "auto",
+    modality: Modality | None = None,
+    threads: int | None = None,
+) -> Embedder:
     """Open a bundle as an engine, or a run as the plain PyTorch reference.
 
-    `backend` is "auto", "tensorrt", "cuda" or "cpu". For a run it only chooses between the GPU and the CPU.
-    With `modality`, only what that one needs is loaded.
+    Args:
+        path: The folder of a bundle or of a run.
+        backend: "tensorrt", "cuda", "cpu", or "auto" for the best one present. For a run, it only chooses between
+            the GPU and the CPU.
+        modality: Load only what "visible" or "infrared" images need, and load it now. By default a network with a
+            graph for each modality loads each when it is first used.
+        threads: The most CPU threads to compute with, which leaves the other cores to the host program. By default,
+            every core that the process may use.
+
+    Raises:
+        ReidError: With the cause and the remedy, if the folder is damaged or the back end cannot run here.
     """
     folder = Path(path)
     if not folder.is_dir():
         raise ReidError(f"There is no folder {folder}. Give the folder of a run or of a bundle.")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise ReidError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}, or None for every core.")
+    model: Embedder
     if is_bundle(folder):
-        return open_engine(Bundle.open(folder, modality), backend)
-
-    if backend == "tensorrt":
+        model = _open_engine(Bundle.open(folder, modality), backend, threads)
+    elif backend == "tensorrt":
         raise ReidError(f"{folder} is not a bundle, which TensorRT needs. Run: reid-fast build {folder} --fp16")
+    else:
+        model = _open_reference(folder, backend, modality)
+    model.threads = threads
+    return model
 
+
+def _open_reference(run: Path, backend: BackendName, modality: Modality | None) -> Embedder:
     from reid_fast.models.trained import Trained
 
-    return Trained.open(folder).reference(choose(backend, among=("cuda", "cpu")), modality)
+    return Trained.open(run).reference(choose(backend, among=["cuda", "cpu"]).name, modality)
+
+
+def _open_engine(bundle: Bundle, name: BackendName, threads: int | None) -> Engine:
+    """Never builds. `auto` passes over a back end that has no engine for this bundle yet."""
+    remaining = list(BACKENDS)
+    while True:
+        backend = choose(name, among=remaining)
+        remaining = remaining[remaining.index(backend.name) + 1 :]
+        try:
+            open_runner = backend.opener(bundle, threads)
+            break
+        except ReidError as error:
+            if name != "auto" or not remaining:
+                raise
+            logger.warning(str(error))
+    if name == "auto":
+        logger.info(f"Using the {backend.name} back end.")
+    return Engine(bundle, backend.name, open_runner, verify=True, precision=backend.precision_of(bundle))
+
+
+class Built(NamedTuple):
+    engine: Engine
+    parity: list[Parity]
+    notes: list[str]  # what was tried, and what was kept
+
+
+def build_engine(bundle: Bundle, name: BackendName, probe_sets: dict[str, Probes], rebuild: bool = True) -> Built:
+    """Make the engine and check it. Without `rebuild`, a sound engine or an earlier choice is kept."""
+    backend = choose(name)
+    notes = [note for graph in bundle.graphs for note in backend.prepare(bundle, graph, probe_sets, rebuild)]
+    open_runner = backend.opener(bundle, threads=None)
+    engine = Engine(bundle, backend.name, open_runner, verify=False, precision=backend.precision_of(bundle))
+    checks = require_parity(engine, probe_sets, engine.precision)
+    if backend.uses_gpu:
+        checks += require_crop_parity(engine, probe_sets, engine.precision)
+    return Built(engine, checks, notes)

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Codes, Modality, Pixels, Vectors, modality_codes
 from reid_fast.embedder import Embedder
-from reid_fast.formats.bundle import PROBES, Bundle, Precision
+from reid_fast.formats.bundle import IMAGES, MODALITY, PROBES, Bundle, Precision
 
 
 class Tolerance(NamedTuple):
@@ -55,6 +55,11 @@ class Probes:
     def only(self, modalities: Sequence[Modality]) -> "Probes":
         return self[np.isin(self.modality, modality_codes(modalities))]
 
+    @property
+    def inputs(self) -> dict[str, NDArray[Any]]:
+        """By the names that a bundle's graph gives them."""
+        return {IMAGES: self.images, MODALITY: self.modality}
+
     def batches(self, size: int) -> Iterator["Probes"]:
         return (self[start : start + size] for start in range(0, len(self.images), size))
 
@@ -87,7 +92,8 @@ def compare(vectors: Vectors, probes: Probes, precision: Precision, engine: str,
         expected = _distances(want)
         error = float(np.abs(_distances(got) - expected).max() / np.median(expected))
     groups = {str(MODALITIES[code]): cosines[probes.modality == code] for code in np.unique(probes.modality)}
-    mean, limit = float(np.min([group.mean() for group in groups.values()])), TOLERANCES[precision]
+    mean = float(np.min([group.mean() for group in groups.values()]))
+    limit = TOLERANCES[precision]
     passed = bool(cosines.min() >= limit.min_cosine and mean >= limit.mean_cosine and error <= limit.distance_error)
     return Parity(engine, inputs, len(got), {name: float(c.min()) for name, c in groups.items()}, mean, error, passed)
 
@@ -120,24 +126,26 @@ def require_parity(model: Embedder, probe_sets: dict[str, Probes], precision: Pr
 
 
 def require_crop_parity(model: Embedder, probe_sets: dict[str, Probes], precision: Precision) -> list[Parity]:
-    """The same through `embed_boxes`: the probes, doubled in size and in BGR order, side by side in one frame.
+    """The same through `embed_boxes`, for a back end that crops on the GPU.
 
-    The frame is then turned into 16-bit counts, for which the yardstick is the same engine on the CPU's crops.
+    The probes are doubled in size and put side by side in one BGR frame. That frame is then turned into 16-bit counts,
+    for which the yardstick is the same engine on the CPU's crops.
     """
     results = []
+    height, width = (2 * side for side in model.size)
     for inputs, probes in probe_sets.items():
-        (vectors, deep, expected), (height, width) = np.empty((3, *probes.embeddings.shape), np.float32), model.size
+        from_8_bits, from_16_bits, cropped_on_cpu = np.empty((3, *probes.embeddings.shape), np.float32)
         for code in np.unique(probes.modality):
-            rows = probes.modality == code
+            rows, modality = probes.modality == code, MODALITIES[code]
             frame = np.hstack(list(probes.images[rows])).repeat(2, axis=0).repeat(2, axis=1)[..., ::-1]
-            boxes = [(2 * width * k, 0, 2 * width * (k + 1), 2 * height) for k in range(rows.sum())]
-            vectors[rows] = model.embed_boxes(frame, boxes, MODALITIES[code], "bgr")
-            counts = frame[..., 0].astype(np.uint16) * 11 + 7000
-            deep[rows] = model.embed_boxes(counts, boxes, MODALITIES[code])
-            expected[rows] = model.embed(np.hsplit(counts, len(boxes)), MODALITIES[code])
+            boxes = [(width * k, 0, width * (k + 1), height) for k in range(rows.sum())]
+            from_8_bits[rows] = model.embed_boxes(frame, boxes, modality, "bgr")
+            counts = frame[..., 0].astype(np.uint16) * 11 + 7000  # a narrow band, as a sensor gives
+            from_16_bits[rows] = model.embed_boxes(counts, boxes, modality)
+            cropped_on_cpu[rows] = model.embed(np.hsplit(counts, len(boxes)), modality)
         for title, got, want in (
-            ("crops", vectors, probes),
-            ("16-bit crops", deep, replace(probes, embeddings=expected)),
+            ("crops", from_8_bits, probes),
+            ("16-bit crops", from_16_bits, replace(probes, embeddings=cropped_on_cpu)),
         ):
             results.append(_required(compare(got, want, precision, f"{model.backend} {title}", inputs), precision))
     return results

@@ -11,6 +11,7 @@ import numpy as np
 LIBRARY = ctypes.CDLL("libcuda.so.1")
 _TYPES = {"*fp32": np.float32, "*fp16": np.float16, "*i32": np.int32, "*u8": np.uint8, "*u16": np.uint16}
 _callbacks = []
+launched = []  # the kernels' names, in order
 
 
 def counter(name):
@@ -34,15 +35,17 @@ def _run(ptx, x, y, parameters):
     from reid_fast.kernels.aot import variants
 
     (name,) = (p.name.split(".")[0] for p in Path(os.environ["STANDIN_KERNELS"]).glob("*.ptx") if p.read_bytes() == ptx)
-    _, kernel, signature, constants = next(variant for variant in variants() if variant[0] == name)
-    passed = {argument: kind for argument, kind in signature.items() if kind != "constexpr"}
+    variant = next(variant for variant in variants() if variant.name == name)
+    kernel, passed = variant.kernel, variant.arguments
+    launched.append(name)
     widths = [int(bits) for bits in re.findall(rb"\.param \.[ub](\d+)", ptx)]
     assert widths == [32 if kind == "i32" else 64 for kind in passed.values()] + [64, 64]
     assert all(at(parameters[len(passed) + k], (), np.uint64) == 0 for k in (0, 1))
 
-    arguments = dict(constants)
+    arguments = variant.constants
     for place, (argument, kind) in enumerate(passed.items()):
         value = int(at(parameters[place], (), np.int32 if kind == "i32" else np.uint64))
+        assert argument not in variant.aligned or value % 16 == 0, f"{name} got a misaligned {argument}"
         arguments[argument] = value if kind == "i32" else torch.from_numpy(at(value, (1,), _TYPES[kind]))
     # The tensors only mark where the caller's memory starts, so the interpreter must not copy them.
     GridExecutor._init_args_hst = lambda self, values, named: (values, named)

@@ -27,6 +27,7 @@ int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
 int cuDeviceGetCount(int* count) { *count = 1; return 0; }
 int cuDeviceGet(int* device, int index) { *device = 0; return 0; }
 int cuDeviceGetName(char* name, int size, int device) { snprintf(name, size, "Stand-in"); return 0; }
+int cuDeviceTotalMem(size_t* bytes, int device) { *bytes = (size_t)8 << 30; return 0; }
 int cuDeviceGetAttribute(int* value, int which, int device) {
   *value = which == 75 ? setting("STANDIN_ARCH", 87) / 10 : setting("STANDIN_ARCH", 87) % 10;
   return 0;

@@ -1,71 +1,123 @@
 """Which runtime the `cpu` back end uses for a graph: timed when the engine is built, and remembered per machine."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import distributions
-from pathlib import Path
-
-import onnxruntime
+from typing import TYPE_CHECKING
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import cache_folder, staged
 from reid_fast.formats.bundle import Bundle, Graph
-from reid_fast.runtime.backends.cpu import processor
-from reid_fast.runtime.backends.cpu.onnx_runtime import CpuRunner
-from reid_fast.runtime.backends.cpu.openvino import OpenVinoRunner
-from reid_fast.runtime.engine import Engine, Runner
-from reid_fast.runtime.latency import Candidate, time_per_image
-from reid_fast.runtime.parity import TOLERANCES, Probes, require_parity
+from reid_fast.runtime.backends.base import Backend, Sessions
+from reid_fast.runtime.backends.cpu import onnx_runtime, processor
+from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
+from reid_fast.runtime.backends.cpu.openvino import OpenVinoSession
+from reid_fast.runtime.contest import Winners, hold_contest, winner
+from reid_fast.runtime.engine import Engine, OpenRunner, Runner, Session, SessionRunner
+from reid_fast.runtime.latency import time_per_image
+from reid_fast.runtime.parity import TOLERANCES, Probes, require_parity, stored_probes
 
-DEFAULT, BF16 = "ONNX Runtime", "OpenVINO bf16"
-RUNTIMES: dict[str, Callable[[Bundle, Graph], Runner]] = {
-    DEFAULT: CpuRunner.open,
-    "OpenVINO": partial(OpenVinoRunner, floats="f32"),
-    BF16: partial(OpenVinoRunner, floats="bf16"),
-}
-_SECONDS = 0.2
+if TYPE_CHECKING:
+    import onnx
+
+ONNX_RUNTIME, OPENVINO, OPENVINO_BF16 = "ONNX Runtime", "OpenVINO", "OpenVINO bf16"
+
+_OPENVINO_BATCH = 8
+_SECONDS_PER_BATCH_SIZE = 0.2
 _BF16_MARGIN = 0.5  # of what parity allows: the probes are few, and other images lose more
+_CONTEST = "runtime"
 
 
-def _note(bundle: Bundle, graph: Graph) -> Path | None:
-    """Where the choice for this graph, processor and pair of versions is kept. None if there is nothing to choose."""
-    if (installed := next(iter(distributions(name="openvino")), None)) is None:
-        return None
-    versions = installed.version, onnxruntime.__version__
-    key = bundle.manifest.files[graph.cpu_file].sha256, processor.description(), versions
-    return cache_folder() / "cpu" / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+def _on_onnx_runtime(bundle: Bundle, graph: Graph, threads: int | None = None) -> Runner:
+    model: str | onnx.ModelProto = str(bundle.file(graph.cpu_file))
+    if bundle.manifest.precision == "fp16":
+        # Imported only here, as importing onnx takes longer than opening a small bundle.
+        from reid_fast.runtime.backends.cpu.widen import read_widened
+
+        model = read_widened(bundle.folder / graph.cpu_file)
+    # int8 depends on the processor's instructions.
+    return SessionRunner(OnnxRuntimeSession(model, threads=threads), bundle.manifest.precision != "int8")
+
+
+def _on_openvino(bundle: Bundle, graph: Graph, threads: int | None = None, floats: str = "f32") -> Runner:
+    batch_sizes = {1, min(_OPENVINO_BATCH, bundle.manifest.max_batch)}
+    return SessionRunner(OpenVinoSession(bundle.file(graph.cpu_file), floats, batch_sizes, threads))
+
+
+RUNTIMES: dict[str, Callable[..., Runner]] = {
+    ONNX_RUNTIME: _on_onnx_runtime,
+    OPENVINO: _on_openvino,
+    OPENVINO_BF16: partial(_on_openvino, floats="bf16"),
+}
+
+
+def _version(package: str) -> str | None:
+    """Without importing it. None if it is not installed."""
+    return next((installed.version for installed in distributions(name=package)), None)
+
+
+def _usable_runtimes(allow_bf16: bool = False) -> list[str]:
+    """The default first."""
+    names = [] if onnx_runtime.why_unusable() else [ONNX_RUNTIME]
+    if _version("openvino"):
+        names += [OPENVINO, OPENVINO_BF16] if allow_bf16 and processor.has_bf16() else [OPENVINO]
+    return names
+
+
+def _runtimes_for(bundle: Bundle) -> list[str]:
+    return _usable_runtimes(allow_bf16=bundle.manifest.precision != "fp32")
+
+
+def _winners(graph_hash: str) -> Winners:
+    return Winners(graph_hash, processor.description(), _version("onnxruntime"), _version("openvino"))
+
+
+def _winners_for(bundle: Bundle, graph: Graph) -> Winners:
+    return _winners(bundle.manifest.files[graph.cpu_file].sha256)
 
 
 def chosen_runtime(bundle: Bundle, graph: Graph) -> str:
-    note = _note(bundle, graph)
-    name = note.read_text(errors="replace") if note and note.is_file() else ""
-    return name if name in RUNTIMES else DEFAULT
+    usable, remembered = _runtimes_for(bundle), _winners_for(bundle, graph).get(_CONTEST)
+    return remembered if remembered in usable else usable[0]
 
 
-def choose_runtime(bundle: Bundle, graph: Graph, probe_sets: dict[str, Probes], again: bool) -> list[Candidate]:
-    """Try each runtime, and remember the fastest of those that pass parity."""
-    if (note := _note(bundle, graph)) is None or (note.is_file() and not again):
-        return []
-    own = {name: probes.only(graph.modalities) for name, probes in probe_sets.items()}
-    names = [
-        name for name in RUNTIMES if name != BF16 or (bundle.manifest.precision != "fp32" and processor.has_bf16())
-    ]
-    candidates = [_try(name, replace(bundle, modalities=graph.modalities), own) for name in names]
-    passed = [candidate for candidate in candidates if not candidate.failure]
-    with staged(note) as draft:
-        draft.write_text(min(passed, key=lambda candidate: candidate.ms_per_image).name if passed else DEFAULT)
-    return candidates
+def _trial(runtime: str, bundle: Bundle, probe_sets: dict[str, Probes]) -> float:
+    with Engine(bundle, runtime, partial(RUNTIMES[runtime], bundle), verify=False) as engine:
+        checks = require_parity(engine, probe_sets, engine.precision)
+        lowest = min(cosine for check in checks for cosine in check.min_cosine.values())
+        allowed_loss = 1 - TOLERANCES[engine.precision].min_cosine
+        if runtime == OPENVINO_BF16 and 1 - lowest > _BF16_MARGIN * allowed_loss:
+            raise ReidError(f"its lowest cosine, {lowest:.5f}, is too close to the limit.")
+        return time_per_image(engine, _SECONDS_PER_BATCH_SIZE)
 
 
-def _try(name: str, bundle: Bundle, probe_sets: dict[str, Probes]) -> Candidate:
-    try:
-        with Engine(bundle, name, partial(RUNTIMES[name], bundle), verify=False) as engine:
-            checks = require_parity(engine, probe_sets, engine.precision)
-            lowest = min(cosine for check in checks for cosine in check.min_cosine.values())
-            if name == BF16 and 1 - lowest > _BF16_MARGIN * (1 - TOLERANCES[engine.precision].min_cosine):
-                return Candidate(name, failure=f"its lowest cosine, {lowest:.5f}, is too close to the limit.")
-            return Candidate(name, time_per_image(engine, _SECONDS))
-    except (ReidError, RuntimeError, ImportError) as error:  # OpenVINO raises the last two
-        return Candidate(name, failure=str(error))
+class CpuBackend(Backend):
+    name = "cpu"
+    uses_gpu = False
+    runs_any_onnx = True
+
+    def why_missing(self) -> str | None:
+        return None if _usable_runtimes() else onnx_runtime.why_unusable()
+
+    def prepare(self, bundle: Bundle, graph: Graph, probe_sets: dict[str, Probes], again: bool) -> list[str]:
+        runtimes, winners, candidates = _runtimes_for(bundle), _winners_for(bundle, graph), []
+        if len(runtimes) > 1 and (again or winners.get(_CONTEST) is None):
+            # A graph that serves both modalities is judged on both, even if only one is being checked.
+            if not set(graph.modalities) <= set(bundle.modalities):
+                probe_sets = stored_probes(bundle, graph.modalities)
+            own_probes = {name: probes.only(graph.modalities) for name, probes in probe_sets.items()}
+            one_graph = replace(bundle, modalities=graph.modalities)
+            candidates = hold_contest({name: partial(_trial, name, one_graph, own_probes) for name in runtimes})
+            winners.remember(_CONTEST, winner(candidates) or runtimes[0])
+        return [f"{graph.cpu_file} runs on {chosen_runtime(bundle, graph)}.", *map(str, candidates)]
+
+    def opener(self, bundle: Bundle, threads: int | None) -> OpenRunner:
+        return lambda graph: RUNTIMES[chosen_runtime(bundle, graph)](bundle, graph, threads)
+
+    def sessions(self, model: "onnx.ModelProto", threads: int | None) -> Sessions:
+        openers: dict[str, Callable[[], Session]] = {
+            ONNX_RUNTIME: lambda: OnnxRuntimeSession(model, threads=threads),
+            OPENVINO: lambda: OpenVinoSession(model.SerializeToString(), "f32", [1], threads),
+        }
+        default = _usable_runtimes()[0]
+        return Sessions({default: openers[default]}, _winners("the only candidate"))

@@ -1,66 +1,68 @@
-"""The `cpu` back end on ONNX Runtime, in fp32 or int8."""
+"""Running a graph on ONNX Runtime. This is the only module that imports it, and only once that is known to be safe."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+import subprocess
+import sys
 from typing import TYPE_CHECKING, Any
 
-import onnxruntime
-
-from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
-from reid_fast.core.types import Codes, Pixels, Vectors
-from reid_fast.formats.bundle import IMAGES, MODALITY, Bundle, Graph
+from reid_fast.core.errors import ReidError
 from reid_fast.runtime.backends.cpu import processor
-from reid_fast.runtime.engine import Runner
+from reid_fast.runtime.backends.cpu.errors import explained
+from reid_fast.runtime.engine import Session, Tensors
+from reid_fast.runtime.fork import leak_in_forked_children
 
 if TYPE_CHECKING:
     import onnx
 
-
-@contextmanager
-def memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the runtimes' exceptions share no base, and only their text tells the cause
-        if "bad_alloc" in str(error) or "Failed to allocate" in str(error):
-            raise ReidError(OUT_OF_MEMORY) from error
-        raise
+_TRIAL = """
+import resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+import onnxruntime.datasets
+onnxruntime.InferenceSession(onnxruntime.datasets.get_example("sigmoid.onnx"))
+"""
 
 
-def open_session(model: str | bytes, optimize: bool = True) -> onnxruntime.InferenceSession:
+@functools.cache
+def why_unusable() -> str | None:
+    """On Arm with cores turned off, ONNX Runtime up to 1.23 aborts the process. So there a child process goes first."""
+    if not processor.is_arm_with_cores_off():
+        return None
+    if subprocess.run([sys.executable, "-c", _TRIAL], capture_output=True, check=False).returncode == 0:
+        return None
+    return (
+        "this version of ONNX Runtime crashes while the power mode keeps some cores turned off. Use the tensorrt back "
+        "end, run `pip install openvino`, or choose a power mode with every core on (sudo nvpmodel)."
+    )
+
+
+def open_session(model: str | bytes, optimize: bool = True, threads: int | None = None) -> Any:
+    """ONNX Runtime's own session, for a file's path or a serialised graph."""
+    if reason := why_unusable():
+        raise ReidError(f"The CPU cannot run this network: {reason}")
+    import onnxruntime
+
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     if not processor.has_vnni():  # int8 sums would saturate; with VNNI this setting only halves the speed
         options.add_session_config_entry("session.x64quantprecision", "1")
-    options.intra_op_num_threads = processor.allowed_cores() or 0  # its default ignores taskset and cpusets
+    # Its own default, which is 0, ignores taskset and cpusets.
+    options.intra_op_num_threads = threads or processor.allowed_cores() or 0
     if not optimize:  # run the nodes as they are written, and in that order
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    with memory_errors():
+    with explained("ONNX Runtime"):
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-class CpuRunner(Runner):
-    def __init__(self, model: "str | onnx.ModelProto", optimize: bool = True) -> None:
-        self._session = open_session(model if isinstance(model, str) else model.SerializeToString(), optimize)
+class OnnxRuntimeSession(Session):
+    def __init__(self, model: "str | onnx.ModelProto", optimize: bool = True, threads: int | None = None) -> None:
+        self._session = open_session(model if isinstance(model, str) else model.SerializeToString(), optimize, threads)
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+        self._outputs = [tensor.name for tensor in self._session.get_outputs()]
+        leak_in_forked_children(self)
 
-    @classmethod
-    def open(cls, bundle: Bundle, graph: Graph) -> "CpuRunner":
-        path = str(bundle.file(graph.cpu_file))
-        if bundle.manifest.precision != "fp16":
-            return cls(path)
-        import onnx  # only here: importing it takes longer than opening a small bundle
-
-        from reid_fast.runtime.widen import widen
-
-        return cls(widen(onnx.load(path)))
-
-    def run(self, pixels: Pixels, codes: Codes) -> Vectors:
-        return self.outputs(pixels, codes)[0]
-
-    def outputs(self, pixels: Pixels, codes: Codes, **others: Any) -> list[Any]:
-        """A graph for one modality takes no codes."""
-        given = {IMAGES: pixels, MODALITY: codes, **others}
-        with memory_errors():
-            return self._session.run(None, {name: given[name] for name in self._inputs})
+    def run(self, inputs: Tensors) -> Tensors:
+        with explained("ONNX Runtime"):
+            outputs = self._session.run(None, {name: inputs[name] for name in self._inputs})
+        return dict(zip(self._outputs, outputs, strict=True))

@@ -1,11 +1,11 @@
-"""The `cuda` back end: the folded network with the Triton kernels, replayed as CUDA graphs."""
+"""One of a bundle's graphs as the folded network, fused and recorded as a CUDA graph for each batch size."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,9 @@ from reid_fast.models.devices import exact_float32, setting
 from reid_fast.models.folded import Folded
 from reid_fast.models.registry import fold, load_network
 from reid_fast.runtime.backends.cuda.fusion import fuse
-from reid_fast.runtime.backends.cuda.tuning import Fastest, replay_time
-from reid_fast.runtime.engine import Runner, buckets
+from reid_fast.runtime.backends.cuda.tuning import Tuner, replay_time, winners_on_this_gpu
+from reid_fast.runtime.engine import Runner, batches, padded_size, padded_sizes
+from reid_fast.runtime.fork import leak_in_forked_children
 
 
 class _Recording(NamedTuple):
@@ -48,7 +49,10 @@ def _as_tensor(frame: DeviceFrame) -> Tensor:
 
 
 class CudaRunner(Runner):
-    """Fuses and records the network the first time a batch size is used. Calls from several threads take turns."""
+    """Every batch size is tuned and recorded as it opens, so that no call in a live stream has to wait for that.
+    Calls from several threads take turns."""
+
+    crops_on_device = True
 
     def __init__(self, bundle: Bundle, graph: Graph) -> None:
         self._max_batch, self._lock, self._stream = bundle.manifest.max_batch, threading.Lock(), torch.cuda.Stream()
@@ -56,8 +60,6 @@ class CudaRunner(Runner):
         # Any other workspace can be freed behind our back by torch.compile.
         self._recorder = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
-        self._recordings: dict[int, _Recording] = {}
-        self._fastest = Fastest(partial(replay_time, torch.cuda.Stream()))
         network = fold_bundle(bundle, graph)
         with self._turn():
             self._network = network.cuda()
@@ -65,6 +67,10 @@ class CudaRunner(Runner):
                 (self._max_batch, *bundle.manifest.model.size, 3), dtype=torch.uint8, device="cuda"
             )
             self._codes = torch.zeros(self._max_batch, dtype=torch.int32, device="cuda")
+            tuner = Tuner(partial(replay_time, torch.cuda.Stream()), winners_on_this_gpu())
+            # The largest goes first, so that the others fit into the memory that it leaves in the pool.
+            self._recordings = {size: self._record(size, tuner) for size in padded_sizes(self._max_batch)}
+        leak_in_forked_children(self)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -76,14 +82,11 @@ class CudaRunner(Runner):
             raise ReidError(OUT_OF_MEMORY) from error
 
     def run(self, pixels: Pixels, codes: Codes) -> Vectors:
-        ((rows, bucket),) = buckets(len(pixels), self._max_batch)
+        rows = slice(len(pixels))
         with self._turn():
             self._images[rows].copy_(torch.from_numpy(pixels), non_blocking=True)
             self._codes[rows].copy_(torch.from_numpy(codes), non_blocking=True)
-            return self._replay(bucket, len(pixels))
-
-    def crops(self, dtype: np.dtype[Any], color: Color) -> bool:
-        return True
+            return self._replay(len(pixels))
 
     def run_boxes(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:
         with self._turn():
@@ -96,26 +99,24 @@ class CudaRunner(Runner):
                 source = torch.from_numpy(np.require(region, requirements=["C", "W"])).cuda()
             boxes, parts = torch.from_numpy(rects).cuda(), []
             self._codes.fill_(MODALITIES.index(modality))
-            for rows, bucket in buckets(len(rects), self._max_batch):
+            for rows in batches(len(rects), self._max_batch):
                 crop_into(self._images, source, boxes[rows], modality, color)
-                parts.append(self._replay(bucket, len(rects[rows])))
+                parts.append(self._replay(len(rects[rows])))
             return np.concatenate(parts)
 
-    def _replay(self, bucket: int, count: int) -> Vectors:
-        if bucket not in self._recordings:
-            self._recordings[bucket] = self._record(bucket)
-        graph, output = self._recordings[bucket]
+    def _replay(self, count: int) -> Vectors:
+        graph, output = self._recordings[padded_size(count, self._max_batch)]
         graph.replay()
         return output[:count].cpu().numpy()  # the graphs share their memory, so copy before another one runs
 
-    def _record(self, bucket: int) -> _Recording:
-        inputs = self._images[:bucket], self._codes[:bucket]
+    def _record(self, batch: int, tuner: Tuner) -> _Recording:
+        inputs = self._images[:batch], self._codes[:batch]
         graph = torch.cuda.CUDAGraph()
-        tuned = setting(torch.backends.cudnn, "benchmark", True)
-        with CAPTURING, tuned, exact_float32(), torch.autocast("cuda", enabled=False):
+        cudnn_benchmark = setting(torch.backends.cudnn, "benchmark", True)
+        with CAPTURING, cudnn_benchmark, exact_float32(), torch.autocast("cuda", enabled=False):
             self._network(*inputs)  # cuDNN picks algorithms; the kernels compile and check themselves
-            network = fuse(self._network, inputs, self._fastest)
-            network(*inputs)
+            network = fuse(self._network, inputs, tuner)
+            network(*inputs)  # the same for the fused one, as nothing may compile during a recording
             with torch.cuda.graph(graph, self._pool, self._recorder, capture_error_mode="thread_local"):
                 output = network(*inputs)
         return _Recording(graph, output)

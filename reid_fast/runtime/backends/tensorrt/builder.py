@@ -10,7 +10,8 @@ from typing import Any
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import staged
 
-SINGLE, BATCHED = 0, 1  # the optimisation profiles
+SINGLE, BATCHED = 0, 1  # the optimisation profiles of a graph with an open batch
+OPEN_AXIS = -1  # TensorRT's size for an axis that the graph leaves open
 _TUNED_BATCH = 8
 
 
@@ -19,12 +20,20 @@ def build_plan(
     logger: Any,
     model: bytes,
     max_batch: int,
+    workspace: int,
     timings: Path | None = None,
     configure: Callable[[Any], None] | None = None,
 ) -> bytes:
-    """The serialised engine. `trt` is the `tensorrt` module, or another with its builder API.
+    """The serialised engine.
 
-    `timings` keeps the measured speed of each layer's algorithms, which shortens later builds.
+    Args:
+        trt: The `tensorrt` module, or another with its builder API.
+        logger: That module's logger.
+        model: The serialised ONNX graph.
+        max_batch: The largest batch, if the graph leaves that axis open.
+        workspace: The most bytes of temporary GPU memory that a layer may use.
+        timings: A file that keeps the measured speed of each layer's algorithms, which shortens later builds.
+        configure: Is called with the builder's configuration, last of all.
     """
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -34,11 +43,15 @@ def build_plan(
         raise ReidError(f"TensorRT {trt.__version__} rejects the graph ({causes}). Use TensorRT 10.3 or later.")
 
     config = builder.create_builder_config()
-    for batches in ((1, 1, 1), (1, min(_TUNED_BATCH, max_batch), max_batch)):
-        profile = builder.create_optimization_profile()
-        for tensor in map(network.get_input, range(network.num_inputs)):
-            profile.set_shape(tensor.name, *[(batch, *tuple(tensor.shape)[1:]) for batch in batches])
-        config.add_optimization_profile(profile)
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    if inputs[0].shape[0] == OPEN_AXIS:
+        # Each profile has the smallest batch, the one to tune for, and the largest.
+        for batches in ((1, 1, 1), (1, min(_TUNED_BATCH, max_batch), max_batch)):
+            profile = builder.create_optimization_profile()
+            for tensor in inputs:
+                profile.set_shape(tensor.name, *[(batch, *tuple(tensor.shape)[1:]) for batch in batches])
+            config.add_optimization_profile(profile)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and too coarse for what the graph keeps in fp32
     if timings:
         cache = config.create_timing_cache(timings.read_bytes() if timings.is_file() else b"")

@@ -1,31 +1,31 @@
 """TensorRT engines, cached by graph, GPU and TensorRT version, apart from the bundle."""
 
 import functools
-import hashlib
 import logging
-import shlex
-import subprocess
-import sys
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import cache_folder, read_record, sha256, staged, write_record
-from reid_fast.formats.bundle import Bundle, Graph
+from reid_fast.core.files import read_record, sha256, staged, write_record
 from reid_fast.runtime.backends.tensorrt.device import open_device
-from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY, compile_plugins
-from reid_fast.runtime.latency import Candidate
-from reid_fast.runtime.parity import Probes
+from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY
+from reid_fast.runtime.cache import path_to_read, path_to_write, short_hash
+from reid_fast.runtime.contest import Candidate, hold_contest, winner
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-PLAN, RECORD, RESULT = "engine.plan", "engine.json", "result.json"
+PLAN, RECORD = "engine.plan", "engine.json"
+
+# Writes a plan, and any plugin library, into the empty folder that it is given. Gives the engine's time.
+Build = Callable[[Path], float]
 
 
-class Record(msgspec.Struct, frozen=True):
+class EngineRecord(msgspec.Struct, frozen=True):
     format: int
     target: str
     kept: str
@@ -33,8 +33,14 @@ class Record(msgspec.Struct, frozen=True):
     files: dict[str, str]  # checksums: TensorRT may crash on a damaged plan
 
 
+class CachedEngine(NamedTuple):
+    folder: Path
+    record: EngineRecord
+
+
 @functools.cache
 def current_target() -> str:
+    """What an engine is tied to: the GPU, and the version of TensorRT."""
     import tensorrt
 
     device = open_device()
@@ -42,70 +48,56 @@ def current_target() -> str:
     return f"{device.name} (sm_{device.arch}), TensorRT {tensorrt.__version__}"
 
 
-def _short(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
 class EngineCache:
-    """The place of one graph's engine for the GPU and the TensorRT at hand."""
+    """The place of one graph's engine for the current target. `graph_key` is any text that tells graphs apart."""
 
-    def __init__(self, bundle: Bundle, graph: Graph) -> None:
-        self._bundle, self._graph, self._target = bundle, graph, current_target()
-        source = f"{bundle.manifest.files[graph.file].sha256} {bundle.manifest.max_batch}"
-        self.folder = cache_folder() / "engines" / _short(source) / _short(self._target)
+    def __init__(self, graph_key: str) -> None:
+        self._entry = f"engines/{short_hash(graph_key)}/{short_hash(current_target())}"
 
-    def verified(self, remedy: str | None = None) -> Record:
-        """Raises, with the cause and the remedy, unless a whole engine for this target is there."""
-        remedy = f"Run: reid-fast check {shlex.quote(str(self._bundle.folder))}" if remedy is None else remedy
-        found = (
-            [self.folder / RECORD] if (self.folder / RECORD).is_file() else list(self.folder.parent.glob(f"*/{RECORD}"))
-        )
-        if not found:
-            raise ReidError(f"No TensorRT engine has been built for this bundle here. {remedy}")
-        record = read_record(found[0], Record, FORMAT, remedy)
-        if record.target != self._target:
+    def require(self, remedy: str) -> CachedEngine:
+        """Raises, with the cause and this remedy, unless a whole engine for this target is there."""
+        folder = path_to_read(self._entry)
+        if not (folder / RECORD).is_file():
+            for_other_target = next(folder.parent.glob(f"*/{RECORD}"), None)
+            if for_other_target is None:
+                raise ReidError(f"No TensorRT engine has been built for this network here. {remedy}")
+            other = read_record(for_other_target, EngineRecord, FORMAT, remedy).target
             raise ReidError(
-                f"The TensorRT engine is stale: it is for {record.target}, and this is {self._target}. {remedy}"
+                f"The TensorRT engine is stale: it is for {other}, and this is {current_target()}. {remedy}"
             )
+        record = read_record(folder / RECORD, EngineRecord, FORMAT, remedy)
         for name, checksum in record.files.items():
-            if not (self.folder / name).is_file() or sha256(self.folder / name) != checksum:
-                raise ReidError(f"{self.folder / name} is missing or damaged. {remedy}")
-        return record
+            if not (folder / name).is_file() or sha256(folder / name) != checksum:
+                raise ReidError(f"{folder / name} is missing or damaged. {remedy}")
+        return CachedEngine(folder, record)
 
-    def build(self, probe_sets: dict[str, Probes]) -> Record:
-        """Build the plain graph and the plugin graph, and keep the faster of those that pass parity."""
-        with staged(self.folder) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
-            candidates = [self._try(Path(scratch) / name, probe_sets) for name in ("plain", "plugins")]
-            passed = [candidate for candidate in candidates if not candidate.failure]
-            if not passed:
-                raise ReidError(f"TensorRT gave no usable engine. {candidates[0]}")
-            best = min(passed, key=lambda candidate: candidate.ms_per_image)
-            draft.mkdir()
-            for name in (PLAN, LIBRARY) if best.name == "plugins" else (PLAN,):
-                (Path(scratch) / best.name / name).replace(draft / name)
-            record = Record(FORMAT, self._target, best.name, candidates, {p.name: sha256(p) for p in draft.iterdir()})
-            write_record(draft / RECORD, record)
-        return record
-
-    def _try(self, folder: Path, probe_sets: dict[str, Probes]) -> Candidate:
-        logger.info(f"Building the {folder.name} TensorRT engine for {self._graph.file}, which can take minutes.")
-        folder.mkdir()
-        for name, probes in probe_sets.items():
-            probes.only(self._graph.modalities).save(folder / f"{name}.safetensors")
+    def find(self) -> CachedEngine | None:
+        """For a caller that builds the engine if there is no sound one."""
         try:
-            if folder.name == "plugins":
-                compile_plugins(self._bundle, folder / "cmake").replace(folder / LIBRARY)
+            return self.require(remedy="It is built now.")
         except ReidError as error:
-            candidate = Candidate(folder.name, failure=str(error))
-        else:
-            timings = cache_folder() / "timings" / _short(self._target)
-            arguments = self._bundle.folder, self._graph.file, folder, timings, self._graph.modalities[0]
-            command = [sys.executable, "-m", "reid_fast.runtime.backends.tensorrt.candidate", *map(str, arguments)]
-            code = subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode
-            if code:
-                failure = f"its build ended with status {code}. If memory ran out, use a smaller --max-batch."
-                candidate = Candidate(folder.name, failure=failure)
-            else:
-                candidate = msgspec.json.decode((folder / RESULT).read_bytes(), type=Candidate)
-        logger.info(str(candidate))
-        return candidate
+            logger.info(str(error))
+            return None
+
+    def build(self, title: str, builds: Mapping[str, Build]) -> CachedEngine:
+        """Try each build, and keep the fastest engine."""
+        folder = path_to_write(self._entry)
+        with staged(folder) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
+
+            def trial(name: str) -> float:
+                logger.info(f"Building the {name} TensorRT engine for {title}, which can take minutes.")
+                Path(scratch, name).mkdir()
+                return builds[name](Path(scratch, name))
+
+            candidates = hold_contest({name: functools.partial(trial, name) for name in builds})
+            best = winner(candidates)
+            if best is None:
+                raise ReidError(f"TensorRT gave no usable engine for {title}. {candidates[0]}")
+            draft.mkdir()
+            for path in Path(scratch, best).iterdir():
+                if path.name in (PLAN, LIBRARY):
+                    path.replace(draft / path.name)
+            checksums = {path.name: sha256(path) for path in draft.iterdir()}
+            record = EngineRecord(FORMAT, current_target(), best, candidates, checksums)
+            write_record(draft / RECORD, record)
+        return CachedEngine(folder, record)

@@ -1,11 +1,16 @@
 """The little that the runtime needs from CUDA, so that cuda-bindings or pycuda can supply it."""
 
 import importlib.util
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Pixels
 
 
@@ -17,7 +22,7 @@ class Device(ABC):
 
     name: str
     arch: int  # 87 for sm_87
-    driver: int  # 12060 for CUDA 12.6
+    memory: int  # in bytes
     stream: int
 
     @abstractmethod
@@ -67,6 +72,38 @@ class Device(ABC):
         """Free everything taken through this object."""
 
 
+class Buffer:
+    """Device memory, and page-locked host memory of the same shape through which it is copied.
+
+    The stream has to be idle before the same rows are sent again.
+    """
+
+    def __init__(self, device: Device, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        self._device, self.address = device, device.allocate(size)
+        self.host = device.pinned(size).view(dtype).reshape(shape)
+
+    def send(self, rows: Pixels) -> None:
+        self.host[: len(rows)] = rows
+        self._device.upload(self.address, self.host[: len(rows)])
+
+    def receive(self, first_rows: slice) -> Pixels:
+        self._device.download(self.host[first_rows], self.address)
+        self._device.wait()
+        return self.host[first_rows].copy()
+
+    def free(self) -> None:
+        self._device.free(self.address)
+        self._device.free(self.host)
+
+
+def cuda_failure(cause: object) -> ReidError:
+    return ReidError(
+        f"CUDA failed ({cause}). Check the driver with nvidia-smi, and that cuda-bindings or pycuda "
+        "is for the same major CUDA version."
+    )
+
+
 def adapter() -> str | None:
     """cuda-bindings if it is installed, as it can replay graphs; else pycuda."""
     if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
@@ -74,8 +111,8 @@ def adapter() -> str | None:
     return "pycuda" if importlib.util.find_spec("pycuda") else None
 
 
-def open_device(name: str | None = None) -> Device:
-    if (name or adapter()) == "pycuda":
+def open_device() -> Device:
+    if adapter() == "pycuda":
         from reid_fast.runtime.backends.tensorrt.device_pycuda import PycudaDevice
 
         return PycudaDevice()

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from reid_fast.core.errors import OUT_OF_MEMORY, ReidError, cuda_failure
+from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
 from reid_fast.core.types import Pixels
-from reid_fast.runtime.backends.tensorrt.device import Device
+from reid_fast.runtime.backends.tensorrt.device import Device, cuda_failure
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -27,10 +27,10 @@ class BindingsDevice(Device):
         _checked(cu.cuInit(0))
         self._gpu = _checked(cu.cuDeviceGet(0))
         self.name = _checked(cu.cuDeviceGetName(256, self._gpu)).partition(b"\0")[0].decode()
-        about = cu.CUdevice_attribute
-        major = _checked(cu.cuDeviceGetAttribute(about.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self._gpu))
-        minor = _checked(cu.cuDeviceGetAttribute(about.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self._gpu))
-        self.arch, self.driver = 10 * major + minor, _checked(cu.cuDriverGetVersion())
+        attribute = cu.CUdevice_attribute
+        major = _checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self._gpu))
+        minor = _checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self._gpu))
+        self.arch, self.memory = 10 * major + minor, _checked(cu.cuDeviceTotalMem(self._gpu))
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(self._gpu))
         self._taken: dict[int, Callable[[], Any]] = {}  # how to release each handle or address
         with self.active():

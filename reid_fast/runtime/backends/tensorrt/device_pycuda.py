@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from pycuda import driver as cu
 
-from reid_fast.core.errors import OUT_OF_MEMORY, ReidError, cuda_failure
+from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
 from reid_fast.core.types import Pixels
-from reid_fast.runtime.backends.tensorrt.device import Device
+from reid_fast.runtime.backends.tensorrt.device import Device, cuda_failure
 
 
 @contextmanager
@@ -36,7 +36,7 @@ class PycudaDevice(Device):
             cu.init()
             gpu = cu.Device(0)
             major, minor = gpu.compute_capability()
-            self.name, self.arch, self.driver = gpu.name(), 10 * major + minor, cu.get_driver_version()
+            self.name, self.arch, self.memory = gpu.name(), 10 * major + minor, gpu.total_memory()
             self._context = _primary_context()
         self._taken: dict[int, Any] = {}  # allocations by address
         self._modules: list[Any] = []

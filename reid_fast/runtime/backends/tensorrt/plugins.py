@@ -7,7 +7,7 @@ from typing import Any
 
 from reid_fast.core.errors import ReidError
 from reid_fast.formats.bundle import KERNELS, Bundle
-from reid_fast.formats.kernels import read_index
+from reid_fast.formats.kernels import read_kernel_index
 
 LIBRARY = "libreid_plugins.so"
 
@@ -19,7 +19,7 @@ def native_sources() -> Path:
 
 
 def compile_plugins(bundle: Bundle, folder: Path) -> Path:
-    index = read_index(bundle)
+    index = read_kernel_index(bundle)
     if index is None:
         raise ReidError("the bundle has no kernels for this version. Build it again where Triton is installed.")
     if shutil.which("cmake") is None:
@@ -38,10 +38,12 @@ def compile_plugins(bundle: Bundle, folder: Path) -> Path:
     return folder / LIBRARY
 
 
-def load_plugins(trt: Any, library: Path) -> None:
-    """Once per process: every build of the library offers the same plugins."""
+def load_plugins_in(folder: Path, trt: Any) -> None:
+    """If this folder has a plugin library. Once per process is enough: every build of it offers the same plugins."""
+    library = folder / LIBRARY
+    if not library.exists():
+        return
     registry = trt.get_plugin_registry()
-    if not any(creator.name == "ReidNca" for creator in registry.all_creators) and not registry.load_library(
-        str(library)
-    ):
+    is_loaded = any(creator.name == "ReidNca" for creator in registry.all_creators)
+    if not is_loaded and not registry.load_library(str(library)):
         raise ReidError(f"TensorRT could not load {library}. Build the engine again with reid-fast build.")

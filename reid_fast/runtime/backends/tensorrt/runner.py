@@ -1,135 +1,117 @@
-"""Running a TensorRT engine, with the crop kernel in front of it."""
+"""A bundle's graph on TensorRT, with the crop kernels that travel in the bundle in front of it."""
 
 import logging
-import threading
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import math
+import shlex
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorrt
 
 from reid_fast.core.cuda import CAPTURING
-from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
-from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Vectors
-from reid_fast.data.frames import DeviceFrame, Frame, used_region
-from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, MODALITY, Bundle
-from reid_fast.runtime.backends.tensorrt.builder import BATCHED, SINGLE
-from reid_fast.runtime.backends.tensorrt.cropper import Buffer, Cropper
-from reid_fast.runtime.backends.tensorrt.device import Device, open_device
-from reid_fast.runtime.engine import Runner, buckets
+from reid_fast.core.types import MODALITIES, Color, Modality, Pixels, Rects, Vectors
+from reid_fast.data.frames import DeviceFrame, Frame, crop_layout, used_region
+from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, KERNELS, MODALITY, Bundle
+from reid_fast.formats.kernels import KernelImage, read_kernel_index
+from reid_fast.runtime.backends.tensorrt.device import Buffer, Device
+from reid_fast.runtime.backends.tensorrt.session import TensorRTSession
+from reid_fast.runtime.engine import SessionRunner, batches
 
 logger = logging.getLogger(__name__)
 
-LOGGER = tensorrt.Logger(tensorrt.Logger.WARNING)  # TensorRT keeps the first logger for the whole process
+_CROP_KERNELS = {np.dtype(np.uint8): "crop_u8", np.dtype(np.uint16): "crop_u16"}  # by the frame's type
 
 
-def release(device: Device, objects: list[Any]) -> None:
-    """Contexts go before their engine, and the engine before its runtime."""
-    with device.active():
-        while objects:
-            objects.pop()
-    device.close()
+class _Kernel(NamedTuple):
+    handle: Any
+    image: KernelImage
 
 
-class TensorRTRunner(Runner):
-    """Buffers are made once. Each batch size gets an execution context, as a recorded graph needs one that
-    never changes, and all of them share one scratch memory. Calls from several threads take turns."""
+def _load_kernel(device: Device, bundle: Bundle, name: str) -> _Kernel | None:
+    index = read_kernel_index(bundle)
+    for image in index.candidates(name, device.arch) if index else []:
+        handle = device.load_kernel(bundle.file(f"{KERNELS}/{image.file}").read_bytes(), image.entry)
+        if handle is not None:
+            return _Kernel(handle, image)
+    return None
 
-    def __init__(self, bundle: Bundle, plan: bytes) -> None:
-        manifest = bundle.manifest
-        self._device, self._lock, self._max_batch = open_device(), threading.Lock(), manifest.max_batch
-        self._objects: list[Any] = []  # the runtime, the engine, then the contexts
-        self._enqueues: dict[int, Callable[[], None]] = {}
-        self._release = weakref.finalize(self, release, self._device, self._objects)
-        self._remedy = f"Build it again with: reid-fast build {bundle.folder} --backend tensorrt"
-        with self._device.active():
-            self._objects.append(tensorrt.Runtime(LOGGER))
-            self._objects.append(self._objects[0].deserialize_cuda_engine(plan))
-            if (engine := self._objects[1]) is None:
-                raise ReidError(f"TensorRT could not load the engine; its log above has the cause. {self._remedy}")
-            self._tensors = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-            self._scratch_size = engine.device_memory_size_v2
-            self._scratch = self._device.allocate(max(self._scratch_size, 1))
-            self._buffers = {
-                IMAGES: Buffer(self._device, (self._max_batch, *manifest.model.size, 3), np.uint8),
-                MODALITY: Buffer(self._device, (self._max_batch,), np.int32),
-                EMBEDDINGS: Buffer(self._device, (self._max_batch, manifest.dimension), np.float32),
-            }
-            for name in (IMAGES, MODALITY):  # a batch's padding is read too
-                self._buffers[name].send(np.zeros_like(self._buffers[name].host))
-            self._device.wait()
-            self._cropper = Cropper(self._device, bundle)
-        if not self.crops(np.dtype(np.uint16), "rgb"):
-            logger.warning(f"{bundle.folder} lacks a crop kernel for this GPU, so the CPU crops some frames.")
 
-    def crops(self, dtype: np.dtype[Any], color: Color) -> bool:
-        return self._cropper.takes(dtype, color)
+class TensorRTRunner(SessionRunner):
+    """`folder` holds the engine's plan, and any plugin library."""
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock:
-            if not self._release.alive:
-                raise ReidError("The model was closed while this call waited. Close it after the last call returns.")
-            with self._device.active():
-                yield
+    _session: TensorRTSession
 
-    def run(self, pixels: Pixels, codes: Codes) -> Vectors:
-        ((_, bucket),) = buckets(len(pixels), self._max_batch)
-        with self._turn():
-            self._buffers[IMAGES].send(pixels)
-            self._buffers[MODALITY].send(codes)
-            return self._infer(bucket, len(pixels))
+    def __init__(self, bundle: Bundle, folder: Path) -> None:
+        self._max_batch = bundle.manifest.max_batch
+        remedy = f"Build it again with: reid-fast build {shlex.quote(str(bundle.folder))} --backend tensorrt"
+        super().__init__(TensorRTSession(folder, self._max_batch, remedy))
+        self._device = self._session.device
+        with self._session.turn():
+            kernels = {dtype: _load_kernel(self._device, bundle, name) for dtype, name in _CROP_KERNELS.items()}
+            self._kernels = {dtype: kernel for dtype, kernel in kernels.items() if kernel}
+            self._rects = Buffer(self._device, (self._max_batch, 4), np.int32)
+            self._frame = Buffer(self._device, (1,), np.uint8)
+        self.crops_on_device = len(self._kernels) == len(_CROP_KERNELS)
+        if not self.crops_on_device:
+            logger.warning(
+                f"{bundle.folder} lacks the crop kernels for this GPU, so the CPU crops, which is slower. "
+                "Build it again where Triton is installed."
+            )
 
     def run_boxes(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:
-        with self._turn():
+        with self._session.turn():
             if isinstance(frame, DeviceFrame):
-                with CAPTURING:
-                    self._device.wait_for_everything()  # whichever stream wrote the frame has now finished
+                self._wait_for_producer()
             else:
                 region, rects = used_region(frame, rects)
-                frame = self._cropper.upload(region)
-            self._buffers[MODALITY].send(np.full(self._max_batch, MODALITIES.index(modality), np.int32))
-            parts = []
-            for rows, bucket in buckets(len(rects), self._max_batch):
-                self._cropper.crop_into(self._buffers[IMAGES], frame, rects[rows], modality, color)
-                parts.append(self._infer(bucket, len(rects[rows])))
-            return np.concatenate(parts)
+                frame = self._to_device(region)
+            if MODALITY in self._session.buffers:
+                self._session.buffers[MODALITY].send(np.full(self._max_batch, MODALITIES.index(modality), np.int32))
+            vectors = []
+            for rows in batches(len(rects), self._max_batch):
+                self._crop(frame, rects[rows], modality, color)
+                vectors.append(self._session.run_on_buffers(len(rects[rows]))[EMBEDDINGS])
+            return np.concatenate(vectors)
 
-    def _infer(self, bucket: int, count: int) -> Vectors:
-        if bucket not in self._enqueues:
-            self._enqueues[bucket] = self._prepare(bucket)
-        self._enqueues[bucket]()
-        return self._buffers[EMBEDDINGS].receive(count)
+    def to_host(self, frame: DeviceFrame) -> Pixels:
+        # Strides may be negative, so the frame's memory reaches from its lowest element to its highest.
+        strides = [step * frame.dtype.itemsize for step in frame.steps]
+        reaches = [(side - 1) * stride for side, stride in zip(frame.shape, strides, strict=True)]
+        below = -sum(reach for reach in reaches if reach < 0)
+        memory = np.empty(sum(map(abs, reaches)) + frame.dtype.itemsize, np.uint8)
+        with self._session.turn():
+            self._wait_for_producer()
+            self._device.download(memory, frame.pointer - below)
+            self._device.wait()
+        return np.ndarray(frame.shape, frame.dtype, memory, below, strides)
 
-    def _prepare(self, bucket: int) -> Callable[[], None]:
-        context = self._objects[1].create_execution_context(tensorrt.ExecutionContextAllocationStrategy.USER_MANAGED)
-        if context is None:
-            raise ReidError(OUT_OF_MEMORY)
-        self._objects.append(context)
-        stream, failure = (
-            self._device.stream,
-            f"TensorRT could not run the engine; its log above has the cause. {self._remedy}",
-        )
-        context.set_optimization_profile_async(SINGLE if bucket == 1 else BATCHED, stream)
-        context.set_device_memory(self._scratch, self._scratch_size)
-        for name in self._tensors:
-            buffer = self._buffers[name]
-            shaped = name == EMBEDDINGS or context.set_input_shape(name, (bucket, *buffer.host.shape[1:]))
-            if not shaped or not context.set_tensor_address(name, buffer.address):
-                raise ReidError(failure)
-
-        def enqueue() -> None:
-            if not context.execute_async_v3(stream):
-                raise ReidError(failure)
-
-        enqueue()  # TensorRT finishes its set-up on the first call, which must not be recorded
-        self._device.wait()
+    def _wait_for_producer(self) -> None:
+        """A frame on the GPU may have been written by any stream."""
         with CAPTURING:
-            return self._device.record(enqueue)
+            self._device.wait_for_everything()
 
-    def close(self) -> None:
-        with self._lock:
-            self._enqueues.clear()
-            self._release()
+    def _to_device(self, pixels: Pixels) -> DeviceFrame:
+        """The buffer doubles when a frame outgrows it, and is otherwise reused."""
+        if pixels.nbytes > self._frame.host.size:
+            smaller = self._frame
+            self._frame = Buffer(self._device, (1 << (pixels.nbytes - 1).bit_length(),), np.uint8)
+            smaller.free()
+        raw = self._frame.host[: pixels.nbytes]
+        dense = raw.view(pixels.dtype).reshape(pixels.shape)
+        dense[...] = pixels
+        self._device.upload(self._frame.address, raw)
+        steps = tuple(stride // dense.itemsize for stride in dense.strides)
+        return DeviceFrame(self._frame.address, dense.shape, steps, dense.dtype)
+
+    def _crop(self, frame: DeviceFrame, rects: Rects, modality: Modality, color: Color) -> None:
+        """Fill the first rows of the engine's input. The arguments are those of `kernels.crop`."""
+        images, (handle, image) = self._session.buffers[IMAGES], self._kernels[frame.dtype]
+        _, height, width, _ = images.host.shape
+        self._rects.send(rects)
+        pointers = map(np.uint64, (frame.pointer, self._rects.address, images.address))
+        integers = map(np.int32, (height, width, *crop_layout(frame.steps, modality, color)))
+        scratch = np.uint64(0), np.uint64(0)  # Triton appends two pointers, which these kernels do not use
+        # The 16-bit kernel has one program per box, as it needs the percentiles of the whole box first.
+        programs_per_box = math.ceil(height * width / image.tile[0]) if frame.dtype == np.uint8 else 1
+        arguments = [*pointers, *integers, *scratch]
+        self._device.launch(handle, (len(rects), programs_per_box), image.threads, image.shared, arguments)

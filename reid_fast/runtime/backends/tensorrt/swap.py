@@ -7,6 +7,7 @@ and ".../out". They cost nothing, and show here what a plugin replaces.
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,15 +18,22 @@ _MARK = re.compile(r"(?P<span>(?P<stage>\w+)/(?P<plugin>Reid\w+)\.\d+)/(?P<role>
 _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 
-def with_plugins(model: onnx.ModelProto, except_stages: Collection[str]) -> onnx.ModelProto | None:
-    """None if there is nothing to swap. A stage with fp32 operations among fp16 ones is left as it is."""
+def _mark(node_name: str, except_stages: Collection[str]) -> re.Match[str] | None:
+    mark = _MARK.fullmatch(node_name)
+    return mark if mark and mark["stage"] not in except_stages else None
+
+
+def has_swappable(graph: Path, except_stages: Collection[str]) -> bool:
+    return any(_mark(node.name, except_stages) for node in onnx.load(graph).graph.node)
+
+
+def with_plugins(model: onnx.ModelProto, except_stages: Collection[str]) -> onnx.ModelProto:
+    """`except_stages` are left as they are: a plugin has one type, and they mix fp32 operations with fp16 ones."""
     graph = gs.import_onnx(model)
-    spans: dict[tuple[str, str], dict[str, gs.Node]] = defaultdict(dict)
+    spans: dict[tuple[str, str], dict[str, gs.Node]] = defaultdict(dict)  # each operation's marks, by their role
     for node in graph.nodes:
-        if (mark := _MARK.fullmatch(node.name)) and mark["stage"] not in except_stages:
+        if mark := _mark(node.name, except_stages):
             spans[mark["span"], mark["plugin"]][mark["role"]] = node
-    if not spans:
-        return None
 
     def add(op: str, name: str, inputs: list[gs.Tensor], dtype: np.dtype, **attributes: object) -> gs.Tensor:
         output = gs.Variable(f"{name}/result", dtype)

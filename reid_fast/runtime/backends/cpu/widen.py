@@ -1,5 +1,7 @@
 """Running an fp16 graph in fp32."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
@@ -21,3 +23,7 @@ def widen(model: onnx.ModelProto) -> onnx.ModelProto:
         if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     return model
+
+
+def read_widened(path: Path) -> onnx.ModelProto:
+    return widen(onnx.load(path))

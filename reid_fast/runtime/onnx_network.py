@@ -1,0 +1,136 @@
+"""Somebody else's ONNX network, such as a detector, run at one size on any back end."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from reid_fast.core.errors import ReidError
+from reid_fast.runtime.backends import BACKENDS, BackendName, choose
+from reid_fast.runtime.contest import hold_contest, winner
+from reid_fast.runtime.engine import Session, Tensors
+
+logger = logging.getLogger(__name__)
+
+# Whether a faster session's outputs (second) show the same people as the exact ones (first). None if nobody is there.
+Agree = Callable[[Tensors, Tensors], bool | None]
+
+INPUTS_TO_COMPARE = 16
+_CONTEST = "session"
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    if not path.is_file():
+        raise ReidError(f"There is no file {path}. Give an ONNX detector, or get one with: reid-fast detector")
+    try:
+        model = onnx.load(path, format="protobuf")
+    except (DecodeError, onnx.checker.ValidationError) as error:
+        raise ReidError(f"{path} is not a whole ONNX file ({error}). Export or copy it again.") from error
+    if not model.graph.node:
+        raise ReidError(f"{path} is not a whole ONNX file (it has no graph). Export or copy it again.")
+    return model
+
+
+class OnnxNetwork:
+    """A back end may offer faster sessions than the exact one, as TensorRT does in fp16. Only real pictures can show
+    whether those find the same people. So the exact session runs until it has seen people in enough inputs, all are
+    then compared on those inputs, and the fastest that agrees is kept and remembered for this machine.
+
+    Args:
+        model: The network. Its inputs are fixed to the shapes of `example`, in place.
+        example: An array for each input, by name.
+        backend: Where to run it. `cuda` runs this project's own networks only, and stands for `auto` here.
+        agree: Compares two sessions' outputs for one input.
+        threads: The most CPU threads to compute with. By default, every core that the process may use.
+    """
+
+    def __init__(
+        self, model: onnx.ModelProto, example: Tensors, backend: BackendName, agree: Agree, threads: int | None = None
+    ) -> None:
+        _fix_input_shapes(model, example)
+        able = [name for name, candidate in BACKENDS.items() if candidate.runs_any_onnx]
+        chosen = choose(backend if backend in able else "auto", among=able)
+        if backend == "cuda" and not chosen.uses_gpu:
+            logger.warning("The detector runs on the CPU. Install TensorRT to run it on the GPU.")
+        self._openers, self._winners = chosen.sessions(model, threads)
+        self._exact, self._agree = next(iter(self._openers)), agree
+        self._with_people: list[tuple[Tensors, Tensors]] = []  # inputs, and the exact outputs for them
+
+        remembered = self._winners.get(_CONTEST)
+        self._in_use = remembered if remembered in self._openers else self._exact
+        self._sessions = {self._in_use: self._openers[self._in_use]()}
+        if remembered is None:
+            self._open_rivals()
+        for session in self._sessions.values():  # whatever is slow the first time happens before the first frame
+            session.run(example)
+
+    def _open_rivals(self) -> None:
+        for name in list(self._openers)[1:]:
+            try:
+                self._sessions[name] = self._openers[name]()
+            except ReidError as error:
+                logger.warning(f"The detector's {name} graph is not used: {error}")
+                self._keep(self._exact)
+                return
+
+    def run(self, inputs: Tensors) -> Tensors:
+        """The outputs by name, for inputs of the example's shapes."""
+        outputs = self._sessions[self._in_use].run(inputs)
+        if self._in_use != self._exact and not _all_finite(outputs):
+            logger.warning(f"The detector overflowed in {self._in_use}, and runs in {self._exact} from now on.")
+            self._keep(self._exact)
+            return self.run(inputs)
+        is_undecided = len(self._sessions) > 1
+        if is_undecided and self._agree(outputs, outputs) is not None:
+            self._with_people.append((_copy(inputs), _copy(outputs)))
+            if len(self._with_people) == INPUTS_TO_COMPARE:
+                self._decide()
+        return outputs
+
+    def _decide(self) -> None:
+        candidates = hold_contest({name: partial(self._trial, session) for name, session in self._sessions.items()})
+        for candidate in candidates:
+            logger.info(f"Detector: {candidate}")
+        self._keep(winner(candidates) or self._exact)
+
+    def _trial(self, session: Session) -> float:
+        durations = []
+        for inputs, expected in self._with_people:
+            start = time.perf_counter()
+            outputs = session.run(inputs)
+            durations.append(time.perf_counter() - start)
+            if not (_all_finite(outputs) and self._agree(expected, outputs)):
+                raise ReidError(f"it does not find the same people as {self._exact}.")
+        return 1e3 * float(np.median(durations))
+
+    def _keep(self, name: str) -> None:
+        kept = self._sessions.pop(name, None) or self._openers[name]()
+        self.close()
+        self._sessions, self._in_use, self._with_people = {name: kept}, name, []
+        self._winners.remember(_CONTEST, name)
+
+    def close(self) -> None:
+        for session in self._sessions.values():
+            session.close()
+
+
+def _fix_input_shapes(model: onnx.ModelProto, example: Tensors) -> None:
+    for tensor in model.graph.input:
+        if tensor.name in example:
+            shape = tensor.type.tensor_type.shape
+            del shape.dim[:]
+            for side in example[tensor.name].shape:
+                shape.dim.add().dim_value = side
+
+
+def _all_finite(tensors: Tensors) -> bool:
+    return all(np.isfinite(tensor).all() for tensor in tensors.values())
+
+
+def _copy(tensors: Tensors) -> Tensors:
+    return {name: tensor.copy() for name, tensor in tensors.items()}
