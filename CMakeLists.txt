@@ -19,13 +19,20 @@ add_compile_options(-Wall -Wextra)
 set(images "${REID_KERNELS}")
 if(NOT images)
   set(images "${CMAKE_BINARY_DIR}/images")
-  find_program(REID_PYTHON NAMES python3 HINTS "$ENV{VIRTUAL_ENV}/bin" "${CMAKE_SOURCE_DIR}/.venv/bin" REQUIRED)
+  # The active environment's Python, else that of the .venv which make creates, else the one on the PATH.
+  set(python_folders "${CMAKE_SOURCE_DIR}/.venv/bin")
+  if(NOT "$ENV{VIRTUAL_ENV}" STREQUAL "")
+    list(PREPEND python_folders "$ENV{VIRTUAL_ENV}/bin")
+  endif()
+  find_program(REID_PYTHON NAMES python3 HINTS ${python_folders} REQUIRED)
   execute_process(
     COMMAND "${REID_PYTHON}" -m reid_fast.kernels.aot "${images}" ${REID_ARCHITECTURES}
     WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}"
     RESULT_VARIABLE failed)
   if(failed)
-    message(FATAL_ERROR "${REID_PYTHON} could not compile the kernels. Set REID_PYTHON to a Python with "
+    set(tried "${REID_PYTHON}")
+    unset(REID_PYTHON CACHE) # so that the next try looks again, after an environment has been made or activated
+    message(FATAL_ERROR "${tried} could not compile the kernels. Set REID_PYTHON to a Python with "
                         "reid-fast's train extra, or REID_KERNELS to a bundle's kernels folder.")
   endif()
   file(GLOB sources "${CMAKE_SOURCE_DIR}/reid_fast/kernels/*.py")

@@ -38,6 +38,7 @@ _EXTRAS = {
     **dict.fromkeys(("torch", "timm", "tensorboard", "matplotlib", "sklearn"), "train"),
     **dict.fromkeys(("onnxscript", "onnx_graphsurgeon"), "export"),
     **dict.fromkeys(("av", "trackforge"), "video"),
+    "spectral": "envi",
     "transformers": "detector",
 }
 
