@@ -1,6 +1,7 @@
 """The `cpu` back end's choice between ONNX Runtime and OpenVINO."""
 
 import importlib.util
+import os
 import sys
 
 import numpy as np
@@ -103,3 +104,24 @@ def test_openvino_s_telemetry_is_never_loaded():
         "print([name for name in sys.modules if 'telemetry' in name])"
     )
     assert python("-c", code).stdout.strip() == "[]"
+
+
+def test_onnx_runtime_s_telemetry_never_starts(bundles, tmp_path, monkeypatch):
+    """When it does, it writes a device identifier and its queue of events under the home folder."""
+    for name in ("ORT_DISABLE_TELEMETRY", "CI"):
+        monkeypatch.delenv(name, raising=False)
+    code = "import reid_fast, sys; print(reid_fast.load(sys.argv[1], 'cpu').dimension)"
+    assert python("-c", code, bundles["fp32"], HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path)).stdout == "64\n"
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("runtime", ["ONNX Runtime", "OpenVINO"])
+def test_one_thread_means_no_pool(bundles, runtime):
+    code = (
+        "import os, sys, numpy, reid_fast; from reid_fast.runtime.backends.cpu import backend;"
+        "backend.chosen_runtime = lambda *_: sys.argv[2];"
+        "model = reid_fast.load(sys.argv[1], 'cpu', threads=int(sys.argv[3]));"
+        "model.embed(numpy.zeros((8, 9, 9), 'u1')); print(len(os.listdir('/proc/self/task')))"
+    )
+    one, two = (int(python("-c", code, bundles["fp32"], runtime, threads).stdout) for threads in (1, 2))
+    assert one < two or os.cpu_count() == 1

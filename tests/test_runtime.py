@@ -99,7 +99,7 @@ def test_boxes_are_clipped_and_unusable_ones_give_zeros(model):
     np.testing.assert_array_equal(vectors[[1, 3]], model.embed([FRAME[5:80, 10:40], FRAME[:, :21]], "visible"))
     assert not vectors[[0, 2, 4, 5]].any()
     with pytest.raises(ReidError, match="x1, y1, x2, y2"):
-        model.embed_boxes(FRAME, [[1, 2, 3, 4, 0.9]], "visible")
+        model.embed_boxes(FRAME, [[1, 2, 3]], "visible")
 
 
 @given(st.integers(0, 300), st.integers(1, 100))

@@ -1,6 +1,7 @@
 """Running a graph on ONNX Runtime. This is the only module that imports it, and only once that is known to be safe."""
 
 import functools
+import os
 import subprocess
 import sys
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,10 @@ from reid_fast.runtime.fork import leak_in_forked_children
 
 if TYPE_CHECKING:
     import onnx
+
+# ONNX Runtime reads this as it starts. Otherwise it keeps a device identifier, and runs a thread that reports to
+# Microsoft, for which a forked child would also wait for ever as it exits.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 _TRIAL = """
 import resource
@@ -41,7 +46,7 @@ def open_session(model: str | bytes, optimize: bool = True, threads: int | None 
         raise ReidError(f"The CPU cannot run this network: {reason}")
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
+    onnxruntime.disable_telemetry_events()  # in case the host program has started it already
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     if not processor.has_vnni():  # int8 sums would saturate; with VNNI this setting only halves the speed
