@@ -1,12 +1,50 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+import reid_fast
 from reid_fast.formats.run import WEIGHTS
 from tests.helpers import ROOT, TINY, each_network, python
+
+
+def test_version(cli):
+    result = cli("--version")
+    assert (result.ok, result.out) == (True, f"reid-fast {reid_fast.__version__}\n")
+
+
+def test_a_missing_extra_is_named(cli, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("reid_fast.onboard.video")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert 'pip install "reid-fast[video]"' in cli("track", "bundle", "clip.mp4").err
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("search {model} {data}/test/visible/0013 --gallery {data}/test --sheet sheet.png", "sheet.png"),
+        ("explain {model} --data {data}", "pictures/{model.name}/cmc.png"),
+        ("detector", "detector.onnx"),
+        ("build {model} --fp16 --out bundle", "bundle/probes.safetensors"),
+        ("build {run}", "bundles/{run.name}-fp32/probes.safetensors"),
+    ],
+)
+def test_no_command_replaces_a_file_unasked(cli, run, bundles, data, command, output):
+    places = {"model": bundles["fp32"], "run": run, "data": data}
+    earlier = Path(output.format(**places))
+    earlier.parent.mkdir(parents=True, exist_ok=True)
+    earlier.write_text("earlier")
+    assert "Add --overwrite" in cli(*(word.format(**places) for word in command.split())).err
+    assert (earlier.read_text(), list(earlier.parent.iterdir())) == ("earlier", [earlier])
+
+
+def test_a_bundle_is_not_built_over_itself(cli, bundles):
+    shutil.copytree(bundles["fp32"], "bundle")
+    assert "an input of this command" in cli("build", "bundle", "--out", "bundle", "--overwrite").err
 
 
 def test_data(cli, data):
@@ -44,6 +82,7 @@ def test_a_run_and_its_bundle_score_alike(cli, lively_run, bundles, data):
 
 def test_search_finds_the_query_itself_and_draws_it(cli, bundles, data):
     queries = [data / "test" / "visible" / person / "1.png" for person in ("0013", "0015")]
+    Path("s.png").write_text("earlier")
     result = cli(
         "search",
         bundles["fp32"],
@@ -56,6 +95,7 @@ def test_search_finds_the_query_itself_and_draws_it(cli, bundles, data):
         3,
         "--sheet",
         "s.png",
+        "--overwrite",
         "--json",
     )
     best = [entry["matches"][0] for entry in json.loads(result.out)]
@@ -71,7 +111,7 @@ def test_search_asks_for_what_it_cannot_know(cli, bundles, data, tmp_path):
     assert "Set --gallery-modality" in cli(*search, "--modality", "visible").err
     search = *search, "--modality", "visible", "--gallery-modality", "visible"
     assert len(cli(*search).out.splitlines()) == 4
-    assert "an input of this command" in cli(*search, "--sheet", gallery / "1.png").err
+    assert "an input of this command" in cli(*search, "--sheet", gallery / "1.png", "--overwrite").err
 
 
 @each_network

@@ -1,71 +1,32 @@
-"""Sources, outputs and `reid-fast track`. Live streams come from a server of the test's own, on loopback."""
+"""Reading video. Streams come from servers of the tests' own, on loopback."""
 
-import io
-import json
-import shutil
-import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from reid_fast import ReidError
-from tests.doubles import constant_detector, patch
-from tests.helpers import environment
+from reid_fast.core.urls import public_name
 
 av = pytest.importorskip("av")
 
-from reid_fast.onboard.video.live import newest_frames  # noqa: E402
+from reid_fast.onboard.video.frames import FrameClock, current_frames  # noqa: E402
 from reid_fast.onboard.video.sources import find_source  # noqa: E402
-
-
-def encode(target, frames, codec="h264", pixels="yuv420p", form="rgb24", **settings):
-    with av.open(target, "w", **settings) as container:
-        stream = container.add_stream(codec, rate=25, options={"g": "1"})
-        context = stream.codec_context
-        (context.height, context.width), context.pix_fmt = frames[0].shape[:2], pixels
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, form)))
-        container.mux(stream.encode())
-    return target
-
-
-def read(source, **settings):
-    return [
-        (frame.number, round(frame.time, 3), frame.pixels()) for frame in find_source(str(source), **settings).read()
-    ]
+from tests.videos import encode, live_stream, needs_gstreamer, read, shades  # noqa: E402
 
 
 @pytest.fixture
 def clip(tmp_path):
-    (tmp_path / "det.txt").write_text("".join(f"{k},-1,{k},5,20,40,1\n" for k in range(1, 9) if k != 4))
-    return encode(str(tmp_path / "a:clip.mp4"), [patch((9 * k, 99, 0), (60, 80)) for k in range(8)])
-
-
-@pytest.fixture
-def stream():
-    """MPEG-TS over TCP. Each connection gets 40 frames, and is then cut."""
-    data = encode(io.BytesIO(), [patch((5 * k, 0, 0), (64, 64)) for k in range(40)], format="mpegts").getvalue()
-
-    def serve():
-        with suppress(OSError):
-            while True:
-                with server.accept()[0] as connection, suppress(ConnectionError):
-                    for start in range(0, len(data), len(data) // 40):
-                        connection.sendall(data[start : start + len(data) // 40])
-                        time.sleep(0.01)
-
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        threading.Thread(target=serve, daemon=True).start()
-        yield f"tcp://127.0.0.1:{server.getsockname()[1]}"
-        server.shutdown(socket.SHUT_RDWR)
+    return encode(str(tmp_path / "a:clip.mp4"), shades(8))
 
 
 def test_16_bit_video_keeps_its_counts(tmp_path):
@@ -98,9 +59,9 @@ def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
     assert [(time, pixels[0, 0]) for _, time, pixels in read(tmp_path, fps=2)] == [(0, 9), (0.5, 10), (1, 100)]
 
 
-def test_a_slow_reader_gets_the_newest_frames_across_a_lost_connection(stream, caplog):
+def test_a_slow_reader_gets_the_newest_frames_across_a_lost_connection(caplog):
     numbers = []
-    with closing(newest_frames(find_source(stream), threading.Event())) as frames:
+    with live_stream() as stream, closing(current_frames(find_source(stream), threading.Event())) as frames:
         while not numbers or numbers[-1] < 60:
             numbers.append(next(frames).number)
             time.sleep(0.2)
@@ -108,63 +69,178 @@ def test_a_slow_reader_gets_the_newest_frames_across_a_lost_connection(stream, c
     assert "was lost after frame 40. Reconnecting." in caplog.text
 
 
-def test_a_source_that_never_answers_is_an_error_without_its_password():
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        source = find_source(f"rtsp://pilot:secret@127.0.0.1:{reserved.getsockname()[1]}/cam?key=secret")
-        with pytest.raises(ReidError, match="Connection refused") as failure:
-            next(newest_frames(source, threading.Event()))
-    assert "secret" not in str(failure.value)
+@pytest.mark.parametrize("suffix", ["avi", "asf", "mp4", "ts", "h264"])
+def test_b_frames_do_not_disturb_the_times(tmp_path, suffix):
+    path = encode(
+        str(tmp_path / f"clip.{suffix}"), shades(20), rate=10, options={"x264-params": "b-adapt=0:scenecut=0"}
+    )
+    with av.open(path) as container:
+        assert sum(frame.pict_type == av.video.frame.PictureType.B for frame in container.decode()) > 10
+    assert [frame[:2] for frame in read(path)] == [(k + 1, k / 10) for k in range(20)]
 
 
-@pytest.mark.skipif(not shutil.which("gst-launch-1.0"), reason="needs GStreamer")
-@pytest.mark.parametrize(("form", "shape", "dtype"), [("NV12", (30, 50, 3), "u1"), ("GRAY16_LE", (30, 50), "u2")])
-def test_a_gstreamer_pipeline(form, shape, dtype):
-    frames = read(f"videotestsrc num-buffers=3 ! video/x-raw, format={form}, width=50, height=30 ! appsink drop=1")
-    assert [(pixels.shape, pixels.dtype) for _, _, pixels in frames] == [(shape, dtype)] * 3
-    with pytest.raises(ReidError, match="pipeline failed"):
-        read("nosuchelement ! queue")
+def test_the_clock_follows_timestamps_and_bridges_their_faults():
+    timestamps = [7.0, 7.5, None, 9.0, 0.0, 0.25, 0.25]
+    own, forced = FrameClock(10, None), FrameClock(10, 2)
+    assert [own.time_of(*frame) for frame in enumerate(timestamps, 1)] == pytest.approx(
+        [0, 0.5, 0.6, 2, 2.1, 2.35, 2.45]
+    )
+    assert [forced.time_of(number, 0) for number in (1, 2, 5)] == [0, 0.5, 2]
 
 
-def test_track_writes_all_three_outputs(cli, bundles, clip, tmp_path):
-    outputs = "--mot", "out.txt", "--video", "out.mp4"
-    result = cli("track", bundles["fp32"], clip, "--modality", "visible", "--detections", "det.txt", *outputs)
-    assert result.ok, result.err
-    lines = [json.loads(line) for line in result.out.splitlines()]
-    track = {"id": 1, "box": [5, 5, 25, 45], "name": None, "nearest": None, "score": None}
-    assert lines[3:5] == [{"frame": 4, "time": 0.12, "tracks": []}, {"frame": 5, "time": 0.16, "tracks": [track]}]
-    assert (tmp_path / "out.txt").read_text().splitlines()[3] == "5,1,5.00,5.00,20.00,40.00,1,-1,-1,-1"
-    assert [frame[:2] for frame in read("out.mp4")] == [frame[:2] for frame in read(clip)]
-    assert all(word in result.err for word in ("p99", "decoding", "camera motion", "video output"))
+def frames_named(folder, *stems):
+    folder.mkdir(parents=True)
+    for stem in stems:
+        Image.new("L", (4, 4)).save(folder / f"{stem}.png")
+    return str(folder)
 
 
 @pytest.mark.parametrize(
-    ("source", "options", "cause"),
+    ("stems", "labels"),
+    [(["000060", "000062"], [60, 62]), (["c2_9_v1", "c2_10_v1"], [9, 10]), (["a1", "b"], None), (["a1", "b1"], None)],
+)
+def test_a_folders_frames_are_labelled_by_their_names(tmp_path, stems, labels):
+    assert find_source(frames_named(tmp_path / "frames", *stems)).frame_labels == labels
+
+
+@pytest.mark.parametrize("given_folder", ["", "pictures"])
+def test_a_sequence_has_the_rate_in_its_seqinfo(tmp_path, given_folder):
+    frames_named(tmp_path / "pictures", 1, 2, 3)
+    (tmp_path / "seqinfo.ini").write_bytes(b"\xef\xbb\xbf[Sequence]\r\nimDir = pictures\r\nframeRate=7\r\n")
+    assert [frame[1] for frame in read(tmp_path / given_folder)] == [0, 0.143, 0.286]
+    (tmp_path / "seqinfo.ini").write_text("[Sequence]\nimDir=pictures\nframeRate=0\n")
+    assert [frame[1] for frame in read(tmp_path / given_folder, fps=2)] == [0, 0.5, 1]
+    with pytest.raises(ReidError, match="frameRate '0'"):
+        read(tmp_path / given_folder)
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Serves the files in `tmp_path` as /<manner>/<name>. Only the manner `sized` states a length."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            manner, name = self.path.strip("/").replace("get?id=", "").split("/")
+            data = (tmp_path / name).read_bytes()
+            self.send_response(200)
+            if manner == "sized":
+                self.send_header("Content-Length", str(len(data)))
+            self.end_headers()
+            step = len(data) // 25 if manner == "paced" else len(data)
+            with suppress(ConnectionError):
+                for start in range(0, len(data), step):
+                    self.wfile.write(data[start : start + step])
+                    time.sleep(0.08 if manner == "paced" else 0)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def worked_on(source, most=100):
+    """What a slow reader gets."""
+    found = []
+    with closing(current_frames(find_source(source), threading.Event())) as frames:
+        for frame in islice(frames, most):
+            found.append((frame.number, round(frame.time, 3), frame.live))
+            time.sleep(0.005)
+    return found
+
+
+RECORDED = [(k + 1, k / 25, False) for k in range(12)]
+
+
+@pytest.mark.parametrize("manner", ["sized", "unsized"])
+@pytest.mark.parametrize(("container", "codec"), [("mpegts", "h264"), ("webm", "libvpx"), ("flv", "h264")])
+def test_a_recording_on_a_web_server_is_read_once_and_whole(site, tmp_path, manner, container, codec):
+    encode(str(tmp_path / "3"), shades(12), codec, format=container)
+    assert worked_on(f"{site}/{manner}/get?id=3") == RECORDED
+
+
+def test_a_playlist_is_live_until_it_is_complete(site, tmp_path):
+    encode(str(tmp_path / "part.ts"), shades(12))
+    playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:0.48,\npart.ts\n"
+    (tmp_path / "list.m3u8").write_text(playlist + "#EXT-X-ENDLIST\n")
+    assert worked_on(f"{site}/sized/list.m3u8") == RECORDED
+    assert tmp_path / "part.ts" in find_source(str(tmp_path / "list.m3u8")).files
+    encode(str(tmp_path / "part.ts"), shades(50))
+    (tmp_path / "list.m3u8").write_text(playlist)
+    assert worked_on(f"{site}/sized/list.m3u8", 1)[0][2] is True
+
+
+def test_a_paced_stream_is_live_whatever_its_suffix_and_is_not_replayed(site, tmp_path):
+    encode(str(tmp_path / "camera.mp4"), shades(50), format="mpegts")
+    found = worked_on(f"{site}/paced/camera.mp4", 51)
+    assert (found[-1][0], all(live for _, _, live in found)) == (50, True)
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    "source",
     [
-        ("a:clip.mp4", ["--detections", "det.txt"], "Set --modality"),
-        ("a:clip.mp4", [], "either --detections or --detector"),
-        ("a:clip.mp4", ["--detections", "det.txt", "--video", "a:clip.mp4"], "named twice"),
-        ("a:clip.mp4", ["--detections", "det.txt", "--video", "out.gif"], ".mp4 or .mkv"),
-        ("a:clip.mp4", ["--detections", "det.txt", "--gallery", "none.db"], "There is no gallery"),
-        ("out.txt", ["--detections", "det.txt"], "named twice"),
-        ("broken.mp4", ["--detections", "det.txt"], "cannot be read as video"),
-        ("nothing.mp4", ["--detections", "det.txt"], "There is no file, folder or camera"),
+        "rtsp://pilot:se@cret@{}/cam?key=secret",
+        "http://{}/user=pilot&password=a@secret",
+        "rtsp://{}?password=a@secret",
+        pytest.param("rtspsrc location=rtsp://pilot:secret@{}/cam ! decodebin", marks=needs_gstreamer("rtspsrc")),
+        pytest.param("filesrc location=http://{}/?pw=a@secret ! queue", marks=needs_gstreamer()),
+        pytest.param("videotestsrc pattern=http://pilot:secret@{}/ ! queue", marks=needs_gstreamer("videotestsrc")),
     ],
 )
-def test_a_mistake_leaves_earlier_output_alone(cli, bundles, clip, tmp_path, source, options, cause):
-    for name in ("out.txt", "broken.mp4"):
-        (tmp_path / name).write_text("earlier")
-    assert cause in cli("track", bundles["fp32"], source, "--mot", "out.txt", *options).err
-    assert (tmp_path / "out.txt").read_text() == "earlier"
+def test_a_source_that_never_answers_is_an_error_without_its_password(closed_port, capfd, source):
+    with pytest.raises(ReidError, match=r"Connection refused|pipeline failed") as failure:
+        worked_on(source.format(closed_port))
+    assert "cret" not in str(failure.value) + str(capfd.readouterr())
 
 
-def test_sigterm_closes_the_outputs_of_a_live_stream(bundles, stream, tmp_path):
-    detector = constant_detector(tmp_path / "d.onnx", [np.tile([10, 10, 30, 50, 0.9, 0], (9, 1))])
-    options = "--black-hot", "--detector", detector, "--mot", tmp_path / "out.txt", "--video", tmp_path / "out.mp4"
-    command = [sys.executable, "-m", "reid_fast", "track", bundles["fp32"], stream, *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment()) as process:
-        lines = [process.stdout.readline() for _ in range(3)]
-        process.send_signal(signal.SIGTERM)
-        lines += process.stdout.readlines()
-    assert (process.returncode, json.loads(lines[-1])["unix_time"]) == (0, pytest.approx(time.time(), abs=60))
-    assert len(read(tmp_path / "out.mp4")) == len((tmp_path / "out.txt").read_text().splitlines()) == len(lines)
+@given(st.lists(st.sampled_from(["secret", *"@/?#:[]1"]), max_size=6).map("".join))
+def test_no_part_of_a_password_is_in_a_urls_public_name(password):
+    for url in (f"rtsp://pilot:{password}@host/a", f"rtsp://host/a/{password}", f"rtsp://host:80?key={password}"):
+        assert public_name(url) in ("rtsp://host", "rtsp://***")
+
+
+@needs_gstreamer("videotestsrc")
+@pytest.mark.parametrize(
+    ("layout", "red", "dtype"), [("NV12", (255, 0, 0), "u1"), ("GRAY8", 81, "u1"), ("GRAY16_LE", 81 * 256, "u2")]
+)
+def test_a_gstreamer_pipeline(layout, red, dtype):
+    caps = f"video/x-raw, format={layout}, width=51, height=30, framerate=4/1"
+    frames = read(f"videotestsrc pattern=red num-buffers=3 ! {caps} ! appsink drop=1")
+    assert [frame[:2] for frame in frames] == [(1, 0), (2, 0.25), (3, 0.5)]
+    expected = np.full((30, 51, *np.shape(red)), red, dtype)
+    np.testing.assert_allclose(frames[0][2], expected, atol=np.iinfo(dtype).max / 40, strict=True)
+    with pytest.raises(ReidError, match='no element "nosuchelement"'):
+        read("nosuchelement ! queue")
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        pytest.param("filesrc location={}/a.mkv ! matroskademux ! jpegdec", marks=needs_gstreamer("jpegdec")),
+        pytest.param("uridecodebin uri=file://{}/a.mkv", marks=needs_gstreamer("jpegdec", "uridecodebin")),
+        pytest.param("urisourcebin uri=file://{}/a.mkv ! decodebin", marks=needs_gstreamer("jpegdec", "urisourcebin")),
+        pytest.param(
+            "souphttpsrc location={1}/sized/a.mkv ! decodebin", marks=needs_gstreamer("jpegdec", "souphttpsrc")
+        ),
+    ],
+)
+def test_a_gstreamer_recording_keeps_its_uneven_times(site, tmp_path, pipeline):
+    encode(str(tmp_path / "a.mkv"), shades(3), "mjpeg", "yuvj420p", ticks=[0, 1, 10])
+    assert worked_on(pipeline.format(tmp_path, site)) == [(1, 0, False), (2, 0.04, False), (3, 0.4, False)]
+
+
+@needs_gstreamer("videotestsrc", "multifilesrc", "pngdec")
+def test_gstreamer_says_what_is_live(tmp_path):
+    folder = frames_named(tmp_path / "frames", "00", "01")
+    files = f"multifilesrc location={folder}/%02d.png caps=image/png,framerate=5/1 ! pngdec"
+    assert (worked_on(files), len(find_source(files).files)) == ([(1, 0, False), (2, 0.2, False)], 2)
+    assert worked_on("videotestsrc is-live=true ! queue", 1)[0][2] is True

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Mapping
+from typing import Annotated, NoReturn
 
 import typer
 
+from reid_fast import __version__
 from reid_fast.cli import gallery
 from reid_fast.cli.build import build
 from reid_fast.cli.check import check
@@ -20,6 +22,7 @@ from reid_fast.cli.search import search
 from reid_fast.cli.track import track
 from reid_fast.cli.train import train
 from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
+from reid_fast.core.urls import without_urls
 
 _COMMANDS: tuple[Command, ...] = (
     data,
@@ -34,12 +37,13 @@ _COMMANDS: tuple[Command, ...] = (
     track,
     demo,
 )
+# The extra that installs each optional module.
 _EXTRAS = {
     **dict.fromkeys(("torch", "timm", "tensorboard", "matplotlib", "sklearn"), "train"),
     **dict.fromkeys(("onnxscript", "onnx_graphsurgeon"), "export"),
-    **dict.fromkeys(("av", "trackforge"), "video"),
-    "spectral": "envi",
+    **dict.fromkeys(("av", "anyascii", "trackforge"), "video"),
     "transformers": "detector",
+    "spectral": "envi",
 }
 
 
@@ -57,23 +61,49 @@ def _app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
     return app
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"reid-fast {__version__}")
+        raise typer.Exit
+
+
+def _shared_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Declares the options that come before a command's name."""
+
+
 def main(only: str | None = None) -> None:
-    """Run the command line, or the one command named. A user's mistake ends in a message, not a traceback."""
+    """Run the command line. A user's mistake ends in a message, not a traceback.
+
+    Args:
+        only: The name of the one command to run, for a script that stands for it.
+    """
     commands = {command.__name__: command for command in _COMMANDS if only in (None, command.__name__)}
     app = _app("Person re-identification across visible and infrared cameras.", commands)
     if only is None:
+        app.callback()(_shared_options)
         app.add_typer(_app("Enrol, list and erase people, and set the threshold.", gallery.COMMANDS), name="gallery")
     try:
         with showing_messages():
             app()
     except ReidError as error:
-        sys.exit(f"Error: {error}")
+        _fail(str(error))
     except OSError as error:
-        sys.exit(f"Error: {error}. Check the path, its permissions and the free space.")
+        _fail(f"{error}. Check the path, its permissions and the free space.")
     except MemoryError:
-        sys.exit(f"Error: {OUT_OF_MEMORY}")
+        _fail(OUT_OF_MEMORY)
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise
         extra = _EXTRAS[error.name]
-        sys.exit(f'Error: this needs {error.name}. In a clone of reid-fast, run: pip install ".[{extra}]"')
+        _fail(
+            f"This needs {error.name}, which comes with the {extra} extra. "
+            f'Run: pip install "reid-fast[{extra}]", or in a clone: pip install ".[{extra}]"'
+        )
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"Error: {without_urls(message, sys.argv[1:])}")

@@ -1,21 +1,52 @@
 """Showing the library's log and progress on standard error."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, suppress
+from pathlib import Path
+from typing import Any, TextIO
 
 from reid_fast.core.progress import Report, log_lines, set_display
+from reid_fast.core.urls import without_urls
 
 
-class _StandardError(logging.Handler):
+class _Handler(logging.Handler):
     """Looks `sys.stderr` up for each message, as a progress bar replaces it to keep messages above the bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            print(self.format(record), file=sys.stderr, flush=True)
-        except OSError:  # whoever read it has gone, which must not stop the job
-            self.handleError(record)
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+class _GuardedStream:
+    """Standard error, made safe: it shows no password from the command line, and its failure does not stop the job."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):  # Typer tries bytes, to learn what kind of stream this is
+            raise TypeError("Standard error takes text.")
+        with suppress(OSError):
+            self._stream.write(without_urls(text, sys.argv[1:]))
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def discard_unsent(stream: TextIO) -> None:
+    """If a stream's reader has gone, let its unsent text go nowhere. Otherwise Python fails on it at exit."""
+    try:
+        stream.flush()
+    except OSError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextmanager
@@ -32,15 +63,17 @@ def _bar(title: str, total: int) -> Iterator[Report]:
 @contextmanager
 def showing_messages() -> Iterator[None]:
     """For the length of a command. Progress is a bar in a terminal, and an occasional line in a log."""
-    logger, handler = logging.getLogger("reid_fast"), _StandardError()
+    logger, handler = logging.getLogger("reid_fast"), _Handler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False  # some dependencies give the root logger a handler, which would repeat each message
     set_display(_bar if sys.stderr.isatty() else log_lines)
     try:
-        yield
+        with redirect_stderr(_GuardedStream(sys.stderr)):
+            yield
     finally:
+        discard_unsent(sys.stderr)
         set_display(log_lines)
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -5,15 +5,20 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import reid_fast
-from reid_fast.cli.options import Backend, BackendName, BlackHot, ModalityName, Model, color_of, modality_of
+from reid_fast.cli.console import discard_unsent
+from reid_fast.cli.options import Backend, BackendName, BlackHot, ModalityName, Model, Overwrite, color_of, modality_of
 from reid_fast.core.errors import ReidError
+from reid_fast.core.overwrite import check_outputs
+
+if TYPE_CHECKING:
+    from reid_fast.onboard.video.pipeline import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -29,23 +34,28 @@ def track(
     detector: Annotated[Path | None, Option(help="Find the boxes with this ONNX detector.")] = None,
     mot: Annotated[Path | None, Option(help="Write the tracks as MOT text too.")] = None,
     video: Annotated[Path | None, Option(help="Draw the tracks into this .mp4 or .mkv.")] = None,
+    overwrite: Overwrite = False,
     black_hot: BlackHot = False,
     min_score: Annotated[float, Option(help="The score with which a box starts a track.")] = 0.5,
     memory: Annotated[float, Option(min=0, help="Seconds for which someone who left is remembered.")] = 120.0,
     tiles: Annotated[int, Option(min=1, max=16, help="Also detect in N x N tiles, for small people.")] = 1,
     person_class: Annotated[int | None, Option(min=0, help="The detector's class for people.")] = None,
-    fps: Annotated[float | None, Option(min=0.01, max=1000, help="Default: the video's own; 30 for a folder.")] = None,
+    fps: Annotated[float | None, Option(help="Frames a second. Default: the source's own, or else 30.")] = None,
     backend: Backend = BackendName.auto,
 ) -> None:
     """Follow people through a video and name those who are enrolled. Prints a line of JSON per frame."""
     from reid_fast.onboard.detection.mot import MotFile
-    from reid_fast.onboard.video.pipeline import Detect, Outputs, follow
+    from reid_fast.onboard.video.outputs import Outputs
+    from reid_fast.onboard.video.pipeline import Detect, track_video
     from reid_fast.onboard.video.sources import find_source
 
     if (detections is None) == (detector is None):
         raise ReidError("Give either --detections or --detector. To get a detector, run: reid-fast detector")
-    opened, color = find_source(source, fps), color_of(black_hot)
-    _check_outputs([mot, video], [gallery, detections, detector, None if opened.live else Path(source)])
+    video_source, color = find_source(source, fps), color_of(black_hot)
+    outputs = Outputs(sys.stdout, mot, video, overwrite)
+    inputs = [model, detections, *video_source.files]
+    inputs += _with_companions(gallery, "-journal") + _with_companions(detector, ".data", "_data")
+    check_outputs([mot, video], inputs, overwrite)
     embedder = reid_fast.load(model, backend.value)
     known = reid_fast.Gallery(gallery, embedder, create=False) if gallery else None
     if known and not known.calibration:
@@ -59,32 +69,32 @@ def track(
     elif detections:
         detect = MotFile(detections)
 
-    tracker, outputs = reid_fast.Tracker(embedder, known, min_score, memory), Outputs(sys.stdout, mot, video)
-    with _stopping() as stop:
-        summary = follow(opened, detect, tracker, outputs, modality_of(modality, black_hot), color, stop)
-    logger.info(
-        f"Tracked {summary.frames:,} frames" + (f" and dropped {summary.dropped:,}." if summary.dropped else ".")
-    )
-    if isinstance(detect, MotFile) and detect.last_frame > summary.frames + summary.dropped and not stop.is_set():
+    tracker = reid_fast.Tracker(embedder, known, min_score=min_score, memory=memory)
+    with _stopping() as stop, closing(outputs):
+        summary = track_video(video_source, detect, tracker, outputs, modality_of(modality, black_hot), color, stop)
+    discard_unsent(sys.stdout)
+    if not outputs.all_gone:  # as after `| head`
+        _log_summary(summary)
+    if isinstance(detect, MotFile) and detect.last_frame > summary.frames + summary.dropped and summary.finished:
         logger.warning(
             f"{detections} goes on to frame {detect.last_frame:,}. Check that the video is whole and its own."
         )
+
+
+def _with_companions(file: Path | None, *endings: str) -> list[Path]:
+    """The file, and those beside it that belong to it."""
+    return [file, *(Path(f"{file}{ending}") for ending in endings)] if file else []
+
+
+def _log_summary(summary: "Summary") -> None:
+    logger.info(
+        f"Tracked {summary.frames:,} frames" + (f" and dropped {summary.dropped:,}." if summary.dropped else ".")
+    )
+    if summary.unreadable:
+        logger.warning(f"Nobody was looked for in {summary.unreadable:,} of them, which could not be read.")
     logger.info(f"{'stage':<16}{'p50 ms':>9}{'p99 ms':>9}")
     for stage, (p50, p99) in summary.milliseconds.items():
         logger.info(f"{stage:<16}{p50:>9.2f}{p99:>9.2f}")
-
-
-def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    taken = [path for path in inputs if path]
-    for path in filter(None, outputs):
-        if any(
-            path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other))
-            for other in taken
-        ):
-            raise ReidError(f"{path} is named twice, and writing it would destroy the other. Choose another name.")
-        if path.is_dir() or not path.resolve().parent.is_dir():
-            raise ReidError(f"{path} cannot be written. Name a file in a folder that exists.")
-        taken.append(path)
 
 
 @contextmanager

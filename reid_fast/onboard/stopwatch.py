@@ -6,26 +6,32 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-_BINS_PER_E = 100  # so a percentile is right to half a percent
+# Times are counted in a histogram whose bins grow by 1% each, so a percentile is right to half a percent.
+_BIN_GROWTH = 1.01
+_SHORTEST_SECONDS = 1e-7
 
 
 class Stopwatch:
+    """Call `lap` after each stage of a frame, and `end_frame` after the last."""
+
     def __init__(self) -> None:
         self._bins: dict[str, Counter[int]] = defaultdict(Counter)
         self._frame: dict[str, float] = defaultdict(float)
         self.restart()
 
     def restart(self) -> None:
+        """Charge the time since the last lap to no stage."""
         self._mark = time.perf_counter()
 
     def lap(self, stage: str) -> None:
         """Charge the time since the last lap to `stage`."""
-        mark, self._mark = self._mark, time.perf_counter()
-        self._frame[stage] += self._mark - mark
+        now = time.perf_counter()
+        self._frame[stage] += now - self._mark
+        self._mark = now
 
     def end_frame(self) -> None:
         for stage, seconds in self._frame.items():
-            self._bins[stage][round(_BINS_PER_E * math.log(max(seconds, 1e-7)))] += 1
+            self._bins[stage][round(math.log(max(seconds, _SHORTEST_SECONDS), _BIN_GROWTH))] += 1
         self._frame.clear()
 
     def percentiles(self) -> dict[str, tuple[float, float]]:
@@ -33,6 +39,7 @@ class Stopwatch:
         found = {}
         for stage, counter in self._bins.items():
             bins, counts = np.array(sorted(counter.items())).T
-            p50, p99 = 1e3 * np.exp(bins[np.searchsorted(counts.cumsum() / counts.sum(), [0.5, 0.99])] / _BINS_PER_E)
+            share_up_to_bin = counts.cumsum() / counts.sum()
+            p50, p99 = 1e3 * _BIN_GROWTH ** bins[np.searchsorted(share_up_to_bin, [0.5, 0.99])]
             found[stage] = float(p50), float(p99)
         return found

@@ -1,34 +1,61 @@
-"""Tracks as JSON Lines, as MOT text and drawn on the video. Each is written as it comes, so a cut loses little."""
+"""Tracks as JSON Lines, as MOT text and drawn on the video. Each is written as it comes, so a kill loses little."""
 
-import colorsys
+import errno
 import json
+import logging
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
 import av
-import cv2
-import numpy as np
 
 from reid_fast.core.errors import ReidError
+from reid_fast.core.overwrite import check_writable, open_output
 from reid_fast.core.types import Pixels
 from reid_fast.onboard.tracking.tracker import Track
+from reid_fast.onboard.video.annotation import Annotator
 
-_TICK = Fraction(1, 1000)
-_CONTAINERS = {".mp4": {"movflags": "frag_keyframe+empty_moov"}, ".mkv": {}}
-_FONT = cv2.FONT_HERSHEY_SIMPLEX
+logger = logging.getLogger(__name__)
+
+_TICKS_PER_SECOND = 1000
+_TICK = Fraction(1, _TICKS_PER_SECOND)
+# FFmpeg's format and options by suffix. Each frame is a fragment of its own, which plays without the file's end.
+_CONTAINERS = {
+    ".mp4": ("mp4", {"movflags": "frag_every_frame+empty_moov+default_base_moof", "flush_packets": "1"}),
+    ".mkv": ("matroska", {"cluster_size_limit": "0", "flush_packets": "1"}),
+}
+_ENCODER_OPTIONS = {"preset": "ultrafast", "tune": "zerolatency", "g": "30"}  # it holds no frame back
 
 
 def json_line(number: int, time: float, tracks: Sequence[Track], **more: float) -> str:
+    """One frame's tracks as JSON.
+
+    Args:
+        number: The frame's number.
+        time: Seconds since the first frame.
+        tracks: Those of this frame.
+        more: Further fields of the frame.
+    """
     rows = [
         {
-            "id": t.id, "box": [round(x, 2) for x in t.box], "name": t.name, "nearest": t.nearest,
-            "score": None if t.score is None else round(t.score, 4),
+            "id": track.id,
+            "box": [_rounded(coordinate, 2) for coordinate in track.box],
+            "confidence": _rounded(getattr(track, "confidence", None), 4),
+            "name": track.name,
+            "nearest": track.nearest,
+            "score": _rounded(track.score, 4),
         }
-        for t in tracks
-    ]  # fmt: skip
-    return json.dumps({"frame": number, "time": round(time, 4), **more, "tracks": rows})
+        for track in tracks
+    ]
+    return json.dumps({"frame": number, "time": _rounded(time, 4), **more, "tracks": rows}, allow_nan=False)
+
+
+def _rounded(value: float | None, digits: int) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return round(float(value), digits) if value is not None and math.isfinite(value) else None
 
 
 def mot_lines(number: int, tracks: Sequence[Track]) -> str:
@@ -36,46 +63,113 @@ def mot_lines(number: int, tracks: Sequence[Track]) -> str:
     return "".join(f"{number},{k},{x:.2f},{y:.2f},{x2 - x:.2f},{y2 - y:.2f},1,-1,-1,-1\n" for k, x, y, x2, y2 in boxes)
 
 
-def annotated(picture: Pixels, tracks: Sequence[Track]) -> Pixels:
-    """A name is drawn only where it is claimed. Other tracks show their id and score."""
-    picture, (height, width) = picture.copy(), picture.shape[:2]
-    scale = max(height / 1300, 0.42)
-    weight = round(2.2 * scale)
-    for track in sorted(tracks, key=lambda track: track.name is not None):
-        colour = [255 * c for c in colorsys.hsv_to_rgb(track.id * 0.618 % 1, 0.55, 1)]
-        x1, y1, x2, y2 = np.clip(track.box, 0, [width - 1, height - 1] * 2).astype(int).tolist()
-        cv2.rectangle(picture, (x1, y1), (x2, y2), colour, weight * (3 if track.name else 1))
-        text = (track.name or f"#{track.id}") + ("" if track.score is None else f" {track.score:.2f}")
-        (across, up), below = cv2.getTextSize(text, _FONT, scale, weight)
-        left, top = max(min(x1, width - across - 4), 0), max(y1 - up - below - 3, 0)
-        cv2.rectangle(picture, (left, top), (left + across + 4, top + up + below + 3), colour, cv2.FILLED)
-        cv2.putText(picture, text, (left + 2, top + up + 2), _FONT, scale, (0, 0, 0), weight, cv2.LINE_AA)
-    return picture
-
-
 class VideoWriter:
-    """H.264 with each frame at its own time, in fragments that play even if the file was never closed."""
+    """H.264 with each frame at its own time, in a file that plays even if it is never closed.
 
-    def __init__(self, path: Path) -> None:
+    Args:
+        path: An .mp4 or .mkv file. It is opened for the first frame.
+        overwrite: Whether to replace it if it exists.
+    """
+
+    def __init__(self, path: Path, overwrite: bool = False) -> None:
         if path.suffix.lower() not in _CONTAINERS:
             raise ReidError(f"A video cannot be saved as {path.name}. End the name with .mp4 or .mkv.")
-        self._path, self._tick = path, -1
+        self._path, self._overwrite = path, overwrite
+        self._cleanup = ExitStack()
         self._container: Any = None
+        self._last_tick = -1
 
     def write(self, picture: Pixels, time: float) -> None:
+        """Add an RGB picture, at `time` seconds."""
         if self._container is None:
-            self._container = av.open(f"file:{self._path}", "w", options=_CONTAINERS[self._path.suffix.lower()])
-            options = {"preset": "ultrafast", "tune": "zerolatency", "g": "30"}
-            self._stream = self._container.add_stream("h264", rate=30, options=options)
-            codec = self._stream.codec_context
-            codec.height, codec.width = (side + side % 2 for side in picture.shape[:2])
-            codec.pix_fmt, codec.time_base = "yuv420p", _TICK
+            self._open(*picture.shape[:2])
+        tick = max(round(time * _TICKS_PER_SECOND), self._last_tick + 1)
+        # FFmpeg writes a frame once it has the next. Where frames are over a second apart, a copy pushes each one out.
+        ticks = [tick, tick + 1] if tick - max(self._last_tick, 0) > _TICKS_PER_SECOND else [tick]
         frame = av.VideoFrame.from_ndarray(picture, "rgb24")
-        frame.pts = self._tick = max(round(time / _TICK), self._tick + 1)
         frame.time_base = _TICK
-        self._container.mux(self._stream.encode(frame))
+        for frame_tick in ticks:
+            frame.pts = frame_tick
+            self._container.mux(self._stream.encode(frame))
+        self._file.flush()
+        self._last_tick = ticks[-1]
 
     def close(self) -> None:
-        if self._container is not None:
-            with self._container:
-                self._container.mux(self._stream.encode())
+        self._cleanup.close()
+
+    def _open(self, height: int, width: int) -> None:
+        self._file = self._cleanup.enter_context(open_output(self._path, self._overwrite))
+        container_format, options = _CONTAINERS[self._path.suffix.lower()]
+        self._container = self._cleanup.enter_context(av.open(self._file, "w", container_format, options=options))
+        self._stream = self._container.add_stream("h264", rate=30, options=_ENCODER_OPTIONS)
+        codec = self._stream.codec_context
+        codec.height, codec.width = height + height % 2, width + width % 2  # yuv420p has even sides
+        codec.pix_fmt, codec.time_base = "yuv420p", _TICK
+
+
+class Outputs:
+    """Where the tracks go. An output whose reader goes away is dropped, and the others carry on.
+
+    No file is opened before its first frame, so a run that fails to start leaves earlier files as they were.
+
+    Args:
+        lines: Takes a line of JSON per frame.
+        mot: A file for MOT text.
+        video: An .mp4 or .mkv file for the annotated frames.
+        overwrite: Whether to replace those files if they exist.
+    """
+
+    def __init__(
+        self, lines: TextIO, mot: Path | None = None, video: Path | None = None, overwrite: bool = False
+    ) -> None:
+        for path in filter(None, (mot, video)):
+            check_writable(path)
+        self._lines: TextIO | None = lines
+        self._mot_path, self._overwrite = mot, overwrite
+        self._mot: BinaryIO | None = None
+        self._video = VideoWriter(video, overwrite) if video else None
+        self._annotator = Annotator()
+
+    @property
+    def wants_pictures(self) -> bool:
+        return self._video is not None
+
+    @property
+    def all_gone(self) -> bool:
+        return not (self._lines or self._mot_path or self._video)
+
+    def write_picture(self, picture: Pixels, time: float, tracks: Sequence[Track], unix_time: float | None) -> None:
+        """Add an RGB picture to the video, with its tracks drawn on it."""
+        if self._video is not None:
+            try:
+                self._video.write(self._annotator.draw(picture, tracks, time, unix_time), time)
+            except BrokenPipeError:
+                with suppress(BrokenPipeError):
+                    self._video.close()
+                self._video = None
+
+    def write_text(self, number: int, time: float, tracks: Sequence[Track], **more: float) -> None:
+        """Write the MOT text and then the JSON, so that a frame that has been printed is in the files too."""
+        if self._mot_path is not None:
+            self._mot = self._mot or open_output(self._mot_path, self._overwrite)
+            try:
+                self._mot.write(mot_lines(number, tracks).encode())
+                self._mot.flush()
+            except BrokenPipeError:
+                self._mot_path = None
+        if self._lines is not None:
+            try:
+                self._lines.write(json_line(number, time, tracks, **more) + "\n")
+                self._lines.flush()
+            except OSError as error:
+                if not isinstance(error, ConnectionError) and error.errno != errno.EIO:  # a terminal that has closed
+                    raise
+                self._lines = None
+                if not self.all_gone:
+                    logger.info("Nothing reads standard output any more. The files are still being written.")
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for output in filter(None, (self._mot, self._video)):
+                stack.enter_context(suppress(BrokenPipeError))
+                stack.callback(output.close)

@@ -1,40 +1,37 @@
 """The frame loop: a source through a detector and a tracker, into the outputs."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple, TextIO
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Modality, Pixels
-from reid_fast.data.preprocess import for_display
+from reid_fast.data.preprocess import for_display, to_intensity
 from reid_fast.onboard.detection.mot import Detections
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.tracker import Tracker
-from reid_fast.onboard.video.live import newest_frames
-from reid_fast.onboard.video.outputs import VideoWriter, annotated, json_line, mot_lines
-from reid_fast.onboard.video.sources import VideoSource
+from reid_fast.onboard.video.frames import VideoFrame, VideoSource, current_frames
+from reid_fast.onboard.video.outputs import Outputs
+
+logger = logging.getLogger(__name__)
 
 Detect = Callable[[int, Pixels], Detections]  # from a frame's number and pixels
 
 
-@dataclass(frozen=True)
-class Outputs:
-    lines: TextIO
-    mot: Path | None = None
-    video: Path | None = None
-
-
 class Summary(NamedTuple):
     frames: int
-    dropped: int
+    dropped: int  # never worked on: a newer live frame came first, or the decoder found them damaged
+    unreadable: int  # of `frames`, those in which nobody could be looked for
+    finished: bool  # whether the source was read to its end
     milliseconds: dict[str, tuple[float, float]]  # p50 and p99, by stage
 
 
-def follow(
+def track_video(
     source: VideoSource,
     detect: Detect,
     tracker: Tracker,
@@ -42,35 +39,87 @@ def follow(
     modality: Modality | None,
     color: Color = "rgb",
     stop: threading.Event | None = None,
+    frame_number: Callable[[int], int] = int,
 ) -> Summary:
-    """To the source's end, or until `stop` is set. No file is opened before the first frame has been tracked."""
-    stop, watch, done, last = stop or threading.Event(), Stopwatch(), 0, 0
-    with ExitStack() as stack:
-        video = stack.enter_context(closing(VideoWriter(outputs.video))) if outputs.video else None
-        mot: TextIO | None = None
-        for frame in stack.enter_context(closing(newest_frames(source, stop) if source.live else source.read())):
-            if source.live:  # waiting for the camera is no cost of ours
-                watch.restart()
-            clock, pixels = {"unix_time": round(time.time(), 3)} if source.live else {}, frame.pixels()
-            watch.lap("decoding")
-            boxes, scores = detect(frame.number, pixels)
-            watch.lap("detection")
-            modality = tracker.model.modality_of([pixels], modality, "--modality")
-            tracks = tracker.update(pixels, boxes, modality, frame.time, scores, color)
-            watch.restart()
-            print(json_line(frame.number, frame.time, tracks, **clock), file=outputs.lines, flush=True)
-            if outputs.mot:
-                mot = mot or stack.enter_context(outputs.mot.open("w"))
-                print(mot_lines(frame.number, tracks), end="", file=mot, flush=True)
-            watch.lap("text output")
-            if video:
-                video.write(annotated(for_display(pixels, color), tracks), frame.time)
-                watch.lap("video output")
-            watch.end_frame()
-            done, last = done + 1, frame.number
-            if stop.is_set():
+    """Track people until the source ends, `stop` is set, or no output has a reader left.
+
+    Args:
+        source: The frames.
+        detect: Finds the people in a frame.
+        tracker: Follows them.
+        outputs: Where the tracks go. The caller closes them.
+        modality: The video's. None where the model and the first frame leave no doubt.
+        color: "black-hot" for a thermal camera that shows hot as dark.
+        stop: Once it is set, the frame in hand is the last.
+        frame_number: Gives the number to report for a frame, from its place in the source.
+    """
+    stop = stop or threading.Event()
+    current = _CurrentPicture(tracker, modality, color)
+    before, after = Stopwatch(), Stopwatch()  # the stages before the tracker's own, and after them
+    count = last_number = 0
+    with closing(current_frames(source, stop)) as frames:
+        for frame in frames:
+            if frame.live:  # waiting for the camera is not a cost
+                before.restart()
+            unix_time = round(time.time(), 3) if frame.live else None
+            is_readable = current.advance(frame)
+            before.lap("decoding")
+            boxes, scores = detect(frame.number, current.pixels) if is_readable else (np.empty((0, 4)), None)
+            before.lap("detection")
+            before.end_frame()
+
+            tracks = tracker.update(current.pixels, boxes, current.modality, frame.time, scores, color)
+
+            after.restart()
+            if outputs.wants_pictures:
+                outputs.write_picture(for_display(current.original, color), frame.time, tracks, unix_time)
+                after.lap("video output")
+            more = {"unix_time": unix_time} if unix_time else {}
+            if not is_readable:
+                more["unreadable"] = True
+            outputs.write_text(frame_number(frame.number), frame.time, tracks, **more)
+            after.lap("text output")
+            after.end_frame()
+            count, last_number = count + 1, frame.number
+            if outputs.all_gone:
                 break
-    if not done and not stop.is_set():
-        raise ReidError(f"{source.name} has no frames. Check the source.")
-    stages = list(watch.percentiles().items())
-    return Summary(done, last - done, dict([*stages[:2], *tracker.stopwatch.percentiles().items(), *stages[2:]]))
+            before.restart()
+    stages = before.percentiles() | tracker.stopwatch.percentiles() | after.percentiles()
+    finished = not (stop.is_set() or outputs.all_gone)
+    return Summary(count, last_number - count, current.unreadable_frames, finished, stages)
+
+
+class _CurrentPicture:
+    """The picture to work on. Where a frame cannot be used, such as a camera's menu, the one before it stays.
+
+    Attributes:
+        original: As the source gave it, to draw on.
+        pixels: For the detector and the tracker, with false colour turned back into intensity.
+    """
+
+    original: Pixels
+    pixels: Pixels
+
+    def __init__(self, tracker: Tracker, modality: Modality | None, color: Color) -> None:
+        self.modality = modality
+        self.unreadable_frames = 0
+        self._model, self._color = tracker.model, color
+        self._any_readable = False
+        self._last_was_readable = False
+
+    def advance(self, frame: VideoFrame) -> bool:
+        """Say whether this frame can be used. If the very first cannot, the source is wrong, which is an error."""
+        try:
+            self.original = frame.pixels()
+            self.modality = self._model.modality_of([self.original], self.modality, "--modality")
+            self.pixels = to_intensity(self.original, self._color) if self.modality == "infrared" else self.original
+        except ReidError as error:
+            if not self._any_readable:
+                raise
+            if self._last_was_readable:
+                logger.warning(f"From frame {frame.number}, nobody is looked for until a frame can be read. {error}")
+            self.unreadable_frames += 1
+            self._last_was_readable = False
+        else:
+            self._any_readable = self._last_was_readable = True
+        return self._last_was_readable

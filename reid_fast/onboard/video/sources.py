@@ -1,92 +1,118 @@
-"""Opening a source, and reading it frame by frame."""
+"""Finding out what kind of source a user named, and reading a folder of frames."""
 
-import atexit
 import itertools
-import logging
 import os
 import re
-import select
-import shlex
-import shutil
-import subprocess
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import unquote
-
-import av
-import numpy as np
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.types import Pixels
+from reid_fast.core.urls import file_of_url, public_name
 from reid_fast.data.folders import images_in, subfolder
-from reid_fast.data.preprocess import MAX_PIXELS, decode
+from reid_fast.data.preprocess import decode
+from reid_fast.data.text import read_text
+from reid_fast.onboard.video.ffmpeg import UrlReader, read_camera, read_file
+from reid_fast.onboard.video.frames import DEFAULT_FPS, Frames, VideoFrame, VideoSource
+from reid_fast.onboard.video.gstreamer import pipeline_source
 
-logger = logging.getLogger(__name__)
-
-TIMEOUT = 5.0  # seconds of silence after which a live source counts as lost
-_START_UP = 30.0  # seconds for a pipeline's first frame
-_DEFAULT_FPS = 30.0
-_LOW_LATENCY = {"rtsp_transport": "tcp", "flags": "low_delay", "analyzeduration": "500000"}
-# Before version 19, which needs Python 3.11, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-
-
-class VideoFrame(NamedTuple):
-    number: int  # from 1, counting dropped frames
-    time: float  # seconds since the first frame
-    pixels: Callable[[], Pixels]  # RGB or one channel; a dropped frame is never converted
-
-
-Frames = Generator[VideoFrame, None, None]
-
-
-@dataclass(frozen=True)
-class VideoSource:
-    name: str  # for messages, so without a password
-    live: bool
-    read: Callable[[], Frames]
-    frame_labels: Sequence[int] | None = None  # for a folder, the number in the name of each frame's file
+MIN_FPS, MAX_FPS = 0.01, 1000
+_PLAYLIST_STARTS = (b"#EXTM3U", b"ffconcat")
 
 
 def find_source(text: str, fps: float | None = None) -> VideoSource:
-    """`fps` replaces a recording's own frame times."""
-    text = unquote(text[7:]) if text.startswith("file://") else text
-    path = Path(f"/dev/video{text}" if text.isdecimal() and not Path(text).exists() else text)
-    if "!" in text and re.match(r"\w+[ !]", text) and not os.path.exists(text):  # noqa: PTH110  # any length
-        element = re.split("[ !]", text)[0]
-        return VideoSource(
-            f"The {element} pipeline", "filesrc" not in element, partial(_gstreamer, text, fps or _DEFAULT_FPS)
-        )
-    if url := re.match(r"([a-zA-Z][\w+]*://)(?:.*@)?([\w.:\[\]-]*)", text):
-        name, recording = url[1] + url[2], re.match(r"https?://[^?]*\.(mp4|mkv|mov|avi)(\?|$)", text, re.I)
-        options = {} if recording else _LOW_LATENCY
-        return VideoSource(name, not recording, partial(_container, text, name, fps, options=options, timeout=TIMEOUT))
-    if path.is_char_device():
-        return VideoSource(str(path), True, partial(_container, str(path), str(path), format="v4l2", timeout=TIMEOUT))
-    if path.is_dir():
-        paths = _frame_files(subfolder(path, "img1") or path)
-        return VideoSource(text, False, partial(_folder, paths, fps or _DEFAULT_FPS), _frame_labels(paths))
-    if not path.exists():
-        shown = "of that name" if re.search("[@=]", text) else path
+    """The source that `text` names. Nothing is opened or contacted until it is read.
+
+    Args:
+        text: A video file, a folder of frames, a camera's number or device, a URL, or a GStreamer pipeline.
+        fps: Replaces a recording's own frame times.
+    """
+    if fps is not None and not MIN_FPS <= fps <= MAX_FPS:
+        raise ReidError(f"A frame rate is from {MIN_FPS} to {MAX_FPS}, not {fps}. Correct --fps.")
+    if not os.path.exists(text):  # noqa: PTH110  # Path.exists raises for a text that is too long to be a path
+        if re.match(r"\w+( .*)?!|\w+ +[\w-]+=|\w+://\S* +!", text, re.S):
+            return pipeline_source(text, fps)
+        if path := file_of_url(text):
+            return _local_source(path, fps)
+        if scheme := re.match(r"[a-zA-Z][\w+.-]*://", text):
+            url, name = scheme[0].lower() + text[scheme.end() :], public_name(text)
+            return VideoSource(name, UrlReader(url, name, fps).read)
+        if text.isdecimal():
+            return _local_source(Path(f"/dev/video{text}"), fps)
+    return _local_source(Path(text), fps)
+
+
+def _local_source(path: Path, fps: float | None) -> VideoSource:
+    if not os.path.exists(path):  # noqa: PTH110
+        may_hold_password = re.search("[@=]", str(path))
         raise ReidError(
-            f"There is no file, folder or camera {shown}. Give one, a URL such as rtsp://host/stream, "
-            "or a GStreamer pipeline in quotes."
+            f"There is no file, folder or camera {'of that name' if may_hold_password else path}. "
+            "Give one, a URL such as rtsp://host/stream, or a GStreamer pipeline in quotes."
         )
+    if path.is_char_device():
+        return VideoSource(str(path), partial(read_camera, path))
+    if path.is_dir():
+        return _folder_source(path, fps)
     if path.suffix.lower() in (".tif", ".tiff"):
         raise ReidError(f"Only the first page of {path} would be read. Save each frame as a file, and give the folder.")
-    return VideoSource(text, False, partial(_container, f"file:{path}", text, fps))
+    return VideoSource(str(path), partial(read_file, path, fps), list(_with_parts(path, set())))
 
 
-def _frame_files(folder: Path) -> list[Path]:
-    def natural(path: Path) -> list[Any]:  # frame9 comes before frame10
-        return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"([0-9]+)", path.stem.lower()))]
+def _with_parts(path: Path, found: set[Path]) -> Iterator[Path]:
+    """The file and, if it is a playlist, the files that it lists."""
+    yield path
+    found.add(path.resolve())
+    if not path.is_file():  # what is read from a pipe is gone
+        return
+    with path.open("rb") as file:
+        if not file.read(8).startswith(_PLAYLIST_STARTS):
+            return
+        lines = os.fsdecode(file.read()).splitlines()
+    for line in lines:
+        part = path.parent / re.sub(r"""^file\s+|^#.*URI="|["'](,.*)?$|['"]""", "", line.strip())
+        with suppress(OSError, ValueError):  # not every line is a path
+            if part.is_file() and part.resolve() not in found:
+                yield from _with_parts(part, found)
 
-    if not (paths := sorted(images_in(folder), key=natural)):
-        raise ReidError(f"{folder} holds no images. Give a folder of frames.")
-    return paths
+
+def _folder_source(folder: Path, fps: float | None) -> VideoSource:
+    """A folder of frames, or a MOTChallenge sequence: seqinfo.ini beside the frames' folder, img1."""
+    settings_file = _sequence_file(folder)
+    settings = _sequence_settings(settings_file) if settings_file else {}
+    frames_folder = subfolder(folder, settings.get("imdir", "img1").lower()) or folder
+    paths = sorted(images_in(frames_folder), key=_natural_order)
+    if not paths:
+        raise ReidError(f"{frames_folder} holds no images. Give a folder of frames.")
+    if fps is None and "framerate" in settings:
+        with suppress(ValueError):
+            fps = float(settings["framerate"].replace(",", "."))
+        if fps is None or not MIN_FPS <= fps <= MAX_FPS:
+            raise ReidError(f"{settings_file} has the frameRate {settings['framerate']!r}. Correct it, or give --fps.")
+    files = [*paths, settings_file] if settings_file else paths
+    return VideoSource(str(folder), partial(_read_folder, paths, fps or DEFAULT_FPS), files, _frame_labels(paths))
+
+
+def _sequence_file(folder: Path) -> Path | None:
+    """The seqinfo.ini in this folder, or the one above it that names it as the frames' folder."""
+    if (folder / "seqinfo.ini").is_file():
+        return folder / "seqinfo.ini"
+    folder = folder.resolve()
+    above = folder.parent / "seqinfo.ini"
+    is_its_own = above.is_file() and _sequence_settings(above).get("imdir", "img1").lower() == folder.name.lower()
+    return above if is_its_own else None
+
+
+def _sequence_settings(path: Path) -> dict[str, str]:
+    """By their names in lower case. Section headings and comments are left out."""
+    found = re.findall(r"^[^\S\n]*(\w+)[^\S\n]*[=:]([^;#\n]*)", "\n".join(read_text(path).splitlines()), re.M)
+    return {name.lower(): value.strip().strip('"') for name, value in found}
+
+
+def _natural_order(path: Path) -> list[int | str]:
+    """Puts frame9 before frame10."""
+    parts = re.split("([0-9]+)", path.stem.lower())  # text and numbers take turns
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _frame_labels(paths: Sequence[Path]) -> list[int] | None:
@@ -98,85 +124,6 @@ def _frame_labels(paths: Sequence[Path]) -> list[int] | None:
     return None
 
 
-def _folder(paths: Sequence[Path], fps: float) -> Frames:
+def _read_folder(paths: Sequence[Path], fps: float) -> Frames:
     for index, path in enumerate(paths):
         yield VideoFrame(index + 1, index / fps, partial(decode, path))
-
-
-def _container(file: Any, name: str, fps: float | None = None, **settings: Any) -> Frames:
-    try:
-        with av.open(file, **_ANY_TAGS, **settings) as container:
-            if not container.streams.video:
-                raise ReidError(f"{name} has no video. Check the source.")
-            stream = container.streams.video[0]
-            if not settings:  # a file: decoding several frames at once would delay a live source
-                stream.codec_context.thread_type = "AUTO"
-            step, start, time = 1 / float(fps or stream.guessed_rate or _DEFAULT_FPS), None, 0.0
-            for index, frame in enumerate(_decoded(container, stream, name)):
-                if frame is None:
-                    continue
-                if frame.width * frame.height > MAX_PIXELS:
-                    raise ReidError(f"{name} has frames of more than {MAX_PIXELS:,} pixels. Scale it down.")
-                stamp = index * step if fps or frame.time is None else frame.time
-                if start is None or stamp - start < time:  # joined recordings start their clocks again
-                    start = stamp - (time + step if index else 0)
-                time = stamp - start
-                yield VideoFrame(index + 1, time, partial(_pixels, frame))
-    except av.FFmpegError as error:
-        raise ReidError(f"{name} cannot be read as video ({error.strerror}). Check the source.") from None
-
-
-def _decoded(container: Any, stream: Any, name: str) -> Iterator[av.VideoFrame | None]:
-    """A damaged packet gives None, which keeps its frame's number."""
-    damaged = 0
-    for packet in container.demux(stream):
-        try:
-            yield from packet.decode()
-        except av.InvalidDataError:
-            if (damaged := damaged + 1) == 1:
-                logger.warning(f"{name} has damaged frames, which are skipped.")
-            yield None
-
-
-def _pixels(frame: av.VideoFrame) -> Pixels:
-    """Grey stays grey, and sensor counts keep their depth. A phone's recording is turned upright."""
-    form = frame.format
-    if len(form.components) == 1 and not form.has_palette and not form.is_bayer:
-        pixels = frame.to_ndarray(format="gray16le" if form.components[0].bits > 8 else "gray")
-    else:
-        pixels = frame.to_ndarray(format="rgb48le" if form.components[0].bits > 12 else "rgb24")
-    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90))) if frame.rotation else pixels
-
-
-def _gstreamer(pipeline: str, fps: float) -> Frames:
-    """The system's GStreamer, which on a Jetson has the camera and decoder plugins, hands frames over a pipe."""
-    if shutil.which("gst-launch-1.0") is None:
-        raise ReidError("A pipeline needs gst-launch-1.0. Install gstreamer1.0-tools and gstreamer1.0-plugins-bad.")
-    pipeline = re.sub(r"!\s*appsink[^!]*$", "", pipeline)
-    try:
-        words = shlex.split(f"{pipeline} ! videoconvert ! pnmenc ! fdsink fd=1")
-    except ValueError as error:
-        raise ReidError(f"The pipeline cannot be read ({error}). Check its quotes.") from error
-    # Its own session, so that Ctrl-C reaches us alone. It ends at the next frame if we are killed.
-    with subprocess.Popen(["gst-launch-1.0", "-q", *words], stdout=subprocess.PIPE, start_new_session=True) as process:
-        assert process.stdout is not None
-        atexit.register(process.kill)
-        try:
-            for number in itertools.count(1):
-                if not select.select([process.stdout], [], [], TIMEOUT if number > 1 else _START_UP)[0]:
-                    raise ReidError("The GStreamer pipeline gives no frames. Check its source.")
-                header = b"".join(process.stdout.readline(20) for _ in range(3))
-                if not (found := re.fullmatch(rb"P([56])\n(\d+) (\d+)\n(255|65535)\n", header)):
-                    break
-                shape = int(found[3]), int(found[2]), *([3] if found[1] == b"6" else [])
-                pixels = np.empty(shape, ">u2" if found[4] == b"65535" else "u1")
-                if process.stdout.readinto(pixels) < pixels.nbytes:  # type: ignore[attr-defined]
-                    break
-                yield VideoFrame(
-                    number, (number - 1) / fps, partial(pixels.astype, pixels.dtype.newbyteorder("="), copy=False)
-                )
-            if header or process.wait():
-                raise ReidError("The GStreamer pipeline failed; its own message is above. Leave the sink out of it.")
-        finally:
-            process.kill()
-            atexit.unregister(process.kill)

@@ -1,0 +1,171 @@
+"""Video files, cameras and URLs, read with FFmpeg through PyAV."""
+
+import errno
+import itertools
+import logging
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Pixels
+from reid_fast.data.preprocess import MAX_PIXELS
+from reid_fast.onboard.video.frames import DEFAULT_FPS, SILENCE_SECONDS, FrameClock, Frames, VideoFrame
+
+logger = logging.getLogger(__name__)
+
+_STREAM_OPTIONS = {"rtsp_transport": "tcp", "analyzeduration": "500000"}  # half a second, for a quick start
+# Before version 19, which needs Python 3.11, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+# These store decoding times only. With B-frames, the display times that FFmpeg makes up for them are out of order.
+_FORMATS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
+_LOOK_AHEAD_SECONDS = 1.0
+_LONGEST_LIVE_BACKLOG = 20.0  # seconds of video; a live server starts with those since the last keyframe
+
+
+def read_file(path: Path, fps: float | None) -> Frames:
+    with _opened(f"file:{path}", str(path)) as container:
+        yield from _frames(container, container.demux(video=0), str(path), fps, live=False)
+
+
+def read_camera(device: Path) -> Frames:
+    with _opened(str(device), str(device), format="v4l2", timeout=SILENCE_SECONDS) as container:
+        yield from _frames(container, container.demux(video=0), str(device), None, live=True)
+
+
+class UrlReader:
+    """Reads a URL, and tells a live stream from a recording by what the server sends.
+
+    Args:
+        url: Any that FFmpeg reads.
+        name: What messages call it.
+        fps: Replaces a recording's own frame times.
+    """
+
+    def __init__(self, url: str, name: str, fps: float | None = None) -> None:
+        self._url, self._name, self._fps = url, name, fps
+        self._first_packet: tuple[int | None, bytes] | None = None  # of the last connection
+
+    def read(self) -> Frames:
+        with self._connect() as container:
+            live, packets = self._classify(container)
+            yield from _frames(container, packets, self._name, self._fps, live)
+
+    def is_live(self) -> bool:
+        with self._connect() as container:
+            return self._classify(container)[0]
+
+    @contextmanager
+    def _connect(self) -> Iterator[InputContainer]:
+        with _opened(self._url, self._name, options=_STREAM_OPTIONS, timeout=SILENCE_SECONDS) as container:
+            yield container
+
+    def _classify(self, container: InputContainer) -> tuple[bool, Iterable[av.Packet]]:
+        """Whether the source is live, and all its packets, including any that were read to find that out."""
+        packets, formats = container.demux(video=0), container.format.name.split(",")
+        if "hls" in formats or "dash" in formats:  # FFmpeg gives a playlist a duration only if it is complete
+            return not container.duration, packets
+        if "mpjpeg" in formats:  # a camera's JPEG stream, whose stated length is made up if it has one
+            return True, packets
+        # The duration of a fragmented MP4 is only that of the fragments so far.
+        is_fragmented = "mp4" in formats and not container.streams.video[0].frames
+        has_length, is_web = (container.size or 0) > 0, re.match("https?:", self._url)
+        if is_web and not has_length:
+            packets = _until_closed(packets, container.streams.video[0])
+        if has_length or (container.duration and not is_fragmented):
+            return False, packets
+        if not is_web:
+            return True, packets
+        # A web server need not state a file's length, so the packets have to tell.
+        ahead, is_download = _look_ahead(packets, float(container.streams.video[0].guessed_rate or DEFAULT_FPS))
+        first_packet = (ahead[0].pts, bytes(ahead[0])) if ahead else None
+        # After a lost link, an early end is just another loss. Only the same start again gives a recording away.
+        is_recording = first_packet == self._first_packet if self._first_packet else is_download
+        self._first_packet = first_packet or self._first_packet
+        return not is_recording, itertools.chain(ahead, packets)
+
+
+def _until_closed(packets: Iterator[av.Packet], stream: av.VideoStream) -> Iterator[av.Packet]:
+    """A web server that states no length marks the end by closing the connection, which FFmpeg takes for an error."""
+    try:
+        yield from packets
+    except av.FFmpegError as error:
+        if error.errno != errno.EIO:
+            raise
+        end = av.Packet()  # an empty one makes the decoder give up its last frames
+        end.stream = stream
+        yield end
+
+
+def _look_ahead(packets: Iterator[av.Packet], fps: float) -> tuple[list[av.Packet], bool]:
+    """The first packets, and whether they ended, or came faster than a live source could send them."""
+    ahead, deadline = [], time.monotonic() + _LOOK_AHEAD_SECONDS
+    for packet in packets:
+        ahead.append(packet)
+        if time.monotonic() > deadline:
+            return ahead, False
+        if len(ahead) > _LONGEST_LIVE_BACKLOG * fps:
+            break
+    return ahead, True
+
+
+@contextmanager
+def _opened(address: str, name: str, **settings: Any) -> Iterator[InputContainer]:
+    try:
+        with av.open(address, "r", **_ANY_TAGS, **settings) as container:
+            if not container.streams.video:
+                raise ReidError(f"{name} has no video. Check the source.")
+            yield container
+    except av.FFmpegError as error:  # its full text holds the address, and so the password
+        raise ReidError(f"{name} cannot be read as video ({error.strerror}). Check the source.") from None
+
+
+def _frames(
+    container: InputContainer, packets: Iterable[av.Packet], name: str, fps: float | None, live: bool
+) -> Frames:
+    stream = container.streams.video[0]
+    if not live:  # decoding several frames at once would delay a live source
+        stream.codec_context.thread_type = "AUTO"
+    clock = FrameClock(float(stream.guessed_rate or 0), fps)
+    has_display_times = container.format.name not in _FORMATS_WITHOUT_DISPLAY_TIMES
+    for number, frame in enumerate(_decoded(packets, name), 1):
+        if frame is None:
+            continue
+        if frame.width * frame.height > MAX_PIXELS:
+            raise ReidError(f"{name} has frames of more than {MAX_PIXELS:,} pixels. Scale it down.")
+        ticks = frame.pts if has_display_times else frame.dts
+        timestamp = None if ticks is None or stream.time_base is None else float(ticks * stream.time_base)
+        yield VideoFrame(number, clock.time_of(number, timestamp), partial(_pixels, frame), live)
+
+
+def _decoded(packets: Iterable[av.Packet], name: str) -> Iterator[av.VideoFrame | None]:
+    """A damaged packet gives None, so that the frames after it keep their numbers."""
+    warned = False
+    for packet in packets:
+        try:
+            yield from (frame for frame in packet.decode() if isinstance(frame, av.VideoFrame))
+        except av.InvalidDataError:
+            if not warned:
+                logger.warning(f"{name} has damaged frames, which are skipped.")
+            warned = True
+            yield None
+
+
+def _pixels(frame: av.VideoFrame) -> Pixels:
+    """Grey stays grey, and sensor counts keep their depth. A phone's recording is turned upright."""
+    layout = frame.format
+    bits = layout.components[0].bits
+    is_grey = len(layout.components) == 1 and not layout.has_palette and not layout.is_bayer
+    if is_grey:
+        pixels = frame.to_ndarray(format="gray16le" if bits > 8 else "gray")
+    else:
+        pixels = frame.to_ndarray(format="rgb48le" if bits > 12 else "rgb24")
+    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90))) if frame.rotation else pixels

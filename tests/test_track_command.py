@@ -1,0 +1,191 @@
+"""`reid-fast track` and its outputs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.doubles import constant_detector
+from tests.helpers import environment, python
+
+pytest.importorskip("av")
+
+from tests.videos import encode, live_stream, read, shades
+
+BOXES = "--modality", "visible", "--detections", "det.txt"
+
+
+@pytest.fixture
+def clip(tmp_path):
+    (tmp_path / "det.txt").write_text("".join(f"{k},-1,{k},5,20,40,0.75\n" for k in range(1, 9) if k != 4))
+    return encode(str(tmp_path / "a:clip.mp4"), shades(8))
+
+
+@pytest.fixture
+def start(bundles, tmp_path):
+    """Starts `track` in a process of its own, with pipes for both of its streams."""
+
+    def started(*arguments):
+        command = [sys.executable, "-m", "reid_fast", "track", bundles["fp32"], *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=tmp_path, text=True, env=environment(), **pipes)
+
+    return started
+
+
+def parsed(text):
+    return [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
+
+
+def test_track_writes_all_three_outputs(cli, bundles, clip, tmp_path):
+    result = cli("track", bundles["fp32"], clip, *BOXES, "--mot", "out.txt", "--video", "out.mp4")
+    assert result.ok, result.err
+    track = {"id": 1, "box": [5, 5, 25, 45], "confidence": None, "name": None, "nearest": None, "score": None}
+    assert parsed(result.out)[3:5] == [
+        {"frame": 4, "time": 0.12, "tracks": []},
+        {"frame": 5, "time": 0.16, "tracks": [track]},
+    ]
+    assert (tmp_path / "out.txt").read_text().splitlines()[3] == "5,1,5.00,5.00,20.00,40.00,1,-1,-1,-1"
+    assert [frame[:2] for frame in read("out.mp4")] == [frame[:2] for frame in read(clip)]
+    assert all(word in result.err for word in ("p99", "decoding", "camera motion", "video output"))
+
+
+@pytest.mark.parametrize(("option", "name"), [("--mot", "out.txt"), ("--video", "out.mkv")])
+def test_an_earlier_output_is_replaced_only_when_asked(cli, bundles, clip, option, name):
+    Path(name).write_bytes(earlier := b"earlier" * 10**4)
+    assert "Add --overwrite" in cli("track", "no model is loaded", clip, *BOXES, option, name).err
+    assert Path(name).read_bytes() == earlier
+    assert cli("track", bundles["fp32"], clip, *BOXES, option, name, "--overwrite").ok
+    assert b"earlier" not in Path(name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("source", "output"),
+    [
+        ("a:clip.mp4", "a:clip.mp4"),
+        ("file://{}/a%3Aclip.mp4", "a:clip.mp4"),
+        ("FILE://localhost{}/a:clip.mp4", "hard.txt"),
+        ('filesrc location="a:clip.mp4" ! decodebin', "a:clip.mp4"),
+        ("uridecodebin uri=file://{}/a:clip.mp4", "a:clip.mp4"),
+        ("multifilesrc location=frames/%d.png ! pngdec", "frames/1.png"),
+        ("frames", "frames/1.png"),
+        ("frames", "det.txt"),
+        ("frames", "team.db"),
+        ("frames", "team.db-journal"),
+        ("frames", "bundle/weights.safetensors"),
+    ],
+)
+def test_an_input_is_never_replaced(cli, clip, tmp_path, source, output):
+    for name in ("frames/1.png", "bundle/weights.safetensors", "team.db"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("earlier")
+    Path("hard.txt").hardlink_to(clip)
+    options = "--gallery", "team.db", "--mot", output, "--overwrite"
+    assert "an input of this command" in cli("track", "bundle", source.format(tmp_path), *BOXES, *options).err
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "cause"),
+    [
+        ("a:clip.mp4", ["--detections", "det.txt"], "Set --modality"),
+        ("a:clip.mp4", [], "either --detections or --detector"),
+        ("a:clip.mp4", [*BOXES, "--video", "out.gif"], ".mp4 or .mkv"),
+        ("a:clip.mp4", [*BOXES, "--video", "nowhere/out.mp4"], "a folder that exists"),
+        ("a:clip.mp4", [*BOXES, "--gallery", "none.db"], "There is no gallery"),
+        ("a:clip.mp4", [*BOXES, "--fps", "nan"], "Correct --fps"),
+        ("broken.mp4", BOXES, "cannot be read as video"),
+        ("nothing.mp4", BOXES, "There is no file, folder or camera"),
+    ],
+)
+def test_a_mistake_leaves_earlier_output_alone(cli, bundles, clip, tmp_path, source, options, cause):
+    for name in ("out.txt", "broken.mp4"):
+        (tmp_path / name).write_text("earlier")
+    assert cause in cli("track", bundles["fp32"], source, "--mot", "out.txt", "--overwrite", *options).err
+    assert (tmp_path / "out.txt").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["rtsp://pilot:secret@127.0.0.1:1/a", "a:clip.mp4"],
+        ["bundle", "a:clip.mp4", "--video", "rtsp://127.0.0.1:1/a?pw=a@secret"],
+        ["bundle", "rtspsrc", "location=rtsp://pilot:secret@127.0.0.1:1/a", "user-pw=secret", "!", "decodebin"],
+    ],
+)
+def test_a_url_in_the_wrong_place_does_not_show_its_password(cli, clip, arguments):
+    error = cli("track", *arguments, *BOXES).err
+    assert ("rtsp://" in error, "secret" in error) == (True, False)
+
+
+def test_false_colour_is_drawn_as_it_came_and_an_odd_frame_ends_nothing(cli, bundles, clip):
+    heat = cv2.resize(np.random.default_rng(0).integers(0, 256, (6, 8), np.uint8), (160, 120))
+    thermal = cv2.applyColorMap(heat, cv2.COLORMAP_JET)[..., ::-1]
+    Path("frames").mkdir()
+    for number, picture in enumerate([thermal, thermal, thermal, thermal, thermal, thermal], 1):
+        Image.fromarray(picture).save(f"frames/{number}.png")
+    Path("frames/4.png").write_bytes(b"cut short")
+    command = "track", bundles["fp32"], "frames", "--modality", "infrared", "--detections", "det.txt"
+    result = cli(*command, "--video", "out.mp4")
+    lines = parsed(result.out)
+    assert (result.ok, [line["frame"] for line in lines if line.get("unreadable")]) == (True, [4])
+    assert [track["id"] for track in lines[-1]["tracks"]] == [1]
+    assert np.median(np.abs(read("out.mp4")[0][2].astype(int) - thermal)) < 10
+
+
+def test_sigterm_closes_the_outputs_of_a_live_stream(start, tmp_path):
+    detector = constant_detector(tmp_path / "d.onnx", [np.tile([10, 10, 30, 50, 0.9, 0], (9, 1))])
+    options = "--modality", "visible", "--detector", detector, "--mot", "out.txt", "--video", "out.mp4"
+    with live_stream() as stream, start(stream, *options) as process:
+        lines = [process.stdout.readline() for _ in range(3)]
+        process.send_signal(signal.SIGTERM)
+        lines += process.stdout.readlines()
+        assert process.wait() == 0, process.stderr.read()
+    assert json.loads(lines[-1])["unix_time"] == pytest.approx(time.time(), abs=60)
+    assert len(read(tmp_path / "out.mp4")) >= len((tmp_path / "out.txt").read_text().splitlines()) == len(lines)
+
+
+KILLED_WRITERS = """
+import os, pathlib, numpy
+from reid_fast.onboard.video.outputs import VideoWriter
+
+writers = {(fps, kind): VideoWriter(pathlib.Path(f"{fps}.{kind}")) for fps in (0.2, 1, 30) for kind in ("mp4", "mkv")}
+for (fps, _), writer in writers.items():
+    for index in range(20):
+        writer.write(numpy.full((48, 64, 3), index, "u1"), index / fps)
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_killed_video_plays_to_within_a_second_of_its_end(tmp_path):
+    assert python("-c", KILLED_WRITERS, cwd=tmp_path).returncode == -signal.SIGKILL
+    last_times = {path.name: read(path)[-1][1] for path in tmp_path.iterdir()}
+    ends = {"0.2": 95, "1": 18, "30": 0.6}  # the last frames given were at 95, 19 and 0.633 seconds
+    assert last_times == {f"{fps}.{kind}": end for fps, end in ends.items() for kind in ("mp4", "mkv")}
+
+
+def test_the_files_carry_on_without_a_reader_of_any_pipe(start, clip, tmp_path):
+    with start(clip, *BOXES, "--mot", "/dev/stdout", "--video", "out.mp4") as process:
+        process.stdout.close()
+        process.stderr.close()
+    assert (process.returncode, len(read(tmp_path / "out.mp4"))) == (0, 8)
+
+
+def test_with_no_reader_and_no_files_it_stops_quietly(start, clip, tmp_path):
+    with live_stream() as stream, start(stream, *BOXES) as process:
+        process.stdout.close()
+        messages = process.stderr.read()
+    assert (process.returncode, [word for word in ("Error", "Tracked", "Exception") if word in messages]) == (0, [])
+
+
+def test_a_video_goes_into_a_named_pipe(start, clip, tmp_path):
+    os.mkfifo(pipe := tmp_path / "out.mkv")
+    with start(clip, *BOXES, "--video", pipe, "--mot", os.devnull) as process:
+        assert (len(read(pipe)), process.wait()) == (8, 0)
