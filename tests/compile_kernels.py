@@ -1,4 +1,4 @@
-"""Compile every kernel launch for real chips, with no GPU, and print each one's resources as JSON.
+"""Compile every kernel launch for real chips through Triton's JIT, with no GPU, and print its resources as JSON.
 
 It runs as a script because a process either interprets its kernels or compiles them.
 """
@@ -10,32 +10,17 @@ import tempfile
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from reid_fast.kernels import crop, epilogue, linear, mda, nca, norm, pcl, resize
+from tests import stub_gpu
 
 CHIPS = (87, 90)
-TYPES = {
-    torch.float32: "*fp32",
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.bool: "*i1",
-    torch.uint8: "*u8",
-    torch.uint16: "*u16",
-    torch.int32: "*i32",
-    bool: "i1",
-    int: "i32",
-    float: "fp32",
-}
 
 
 def launches(dtype, N, D, C):
     """What the ops launch, forward and backward, for a batch of 64."""
     recorded = []
-    for module in (crop, epilogue, linear, mda, nca, norm, pcl, resize):
-        module.launch = lambda kernel, grid, *arguments, **options: recorded.append((kernel, arguments, options))
-        module.check_on_first_use = lambda *_: None
+    stub_gpu.on_every_launch(lambda *launch: recorded.append(launch))
 
     def zeros(*shape):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
@@ -64,19 +49,6 @@ def launches(dtype, N, D, C):
     return recorded
 
 
-def source(kernel, arguments):
-    """Specialise as a launch does: ones become constants, and multiples of 16 are marked as such."""
-    signature, constants, attributes = {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-        if parameter.is_constexpr or (type(value) is int and value == 1):
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-            continue
-        signature[parameter.name] = TYPES[value.dtype if torch.is_tensor(value) else type(value)]
-        if torch.is_tensor(value) or (type(value) is int and value % 16 == 0):
-            attributes[index,] = [["tt.divisibility", 16]]
-    return ASTSource(kernel, signature, constants, attributes)
-
-
 def resources(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -92,6 +64,7 @@ if __name__ == "__main__":
     for dtype, *sizes in [*cases, (torch.bfloat16, 45, 250, 500)]:
         for kernel, arguments, options in launches(dtype, *sizes):
             for chip in CHIPS:
-                compiled = triton.compile(source(kernel, arguments), GPUTarget("cuda", chip, 32), options)
+                stub_gpu.DRIVER.chip = chip
+                compiled = stub_gpu.jit(kernel, arguments, options)
                 name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
                 print(json.dumps({"kernel": name, "chip": chip, "dtype": str(dtype), **resources(compiled)}))

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, each_network, python
 
 pytest.importorskip("triton")
 
@@ -20,3 +20,17 @@ def test_every_kernel_compiles_for_orin_and_h100_without_spills():
     assert {(build["kernel"], build["chip"]) for build in builds} == {(k, chip) for k in defined for chip in (87, 90)}
     assert [build for build in builds if build["stack"] or build["local"]] == []
     assert max(build["shared"] for build in builds) <= 99 * 1024  # the most that any Ampere or later GPU allows
+
+
+@each_network
+def test_the_cuda_back_end_does_its_slow_work_as_it_opens_and_only_once(made, network, tmp_path):
+    arguments = "-m", "tests.on_fake_cuda", made.bundle(network, "fp16"), network
+    result = python(*arguments, TRITON_INTERPRET="0", XDG_CACHE_HOME=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert {"_crop_kernel", "_stretch_kernel", "_epilogue_kernel"} <= set(report["kernels"])
+    assert report["opened"]["recordings"] == 4  # batches of 1, 2, 4 and 8
+    assert report["opened"]["trials"] > 20
+    assert report["used"] == report["opened"]
+    assert report["opened again"] == report["opened"] | {"trials": 0}
+    assert report["loss on"] == (None if network == "tfcnet" else "cuda:0")

@@ -10,6 +10,8 @@ from reid_fast.kernels.resize import taps
 from reid_fast.kernels.support import Float, Int, Pointer, Tile, jit, launch, tl
 
 BLOCK_P, BLOCK_V = 256, 1024
+# Triton would compile again, in the middle of a stream, when one of these first is or is not 1 or a multiple of 16.
+_VARY_BY_FRAME = ["frame", "rects", "row", "column", "red", "channel", "grey"]
 
 
 @jit
@@ -53,7 +55,7 @@ def _fill(
     tl.store(out + 3 * pixel + 2, tl.where(grey != 0, luma, b).to(tl.uint8), inside)
 
 
-@jit
+@jit(do_not_specialize=_VARY_BY_FRAME)
 def _crop_kernel(
     frame: Pointer, rects: Pointer, out: Pointer, H: Int, W: Int,
     row: Int, column: Int, red: Int, channel: Int, grey: Int, BLOCK_P: tl.constexpr,
@@ -83,7 +85,7 @@ def _select(histogram: Tile, rank: Int) -> tuple[Int, Int]:
     return tl.sum(before.to(tl.int32), 0), rank - tl.sum(tl.where(before, histogram, 0), 0)
 
 
-@jit
+@jit(do_not_specialize=_VARY_BY_FRAME)
 def _stretch_kernel(
     frame: Pointer, rects: Pointer, out: Pointer, H: Int, W: Int,
     row: Int, column: Int, red: Int, channel: Int, grey: Int, BLOCK_P: tl.constexpr, BLOCK_V: tl.constexpr,

@@ -18,7 +18,7 @@ if HAS_TRITON:
     import triton.language as tl
     from triton import jit
 else:  # CPU builds of torch come without Triton, and need only the references beside the kernels.
-    tl, jit = SimpleNamespace(constexpr=int, tensor=object), lambda kernel: kernel
+    tl, jit = SimpleNamespace(constexpr=int, tensor=object), lambda kernel=None, **_: kernel or jit
 
 # The largest error allowed, as a share of the reference tensor's largest entry.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
