@@ -4,8 +4,13 @@ BIN = $(VENV)/bin
 # What a drone installs, which has no torch. JetPack 6 has Python 3.10, so use that where it exists.
 BASE = .venv-runtime
 BASE_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(PYTHON))
+# The same for an emulated Jetson Orin: aarch64 Python 3.10 under qemu.
+ARM = .venv-arm
+ARM_PIP = $(BIN)/pip install --quiet --no-compile --upgrade --target $(ARM)/lib/python3.10/site-packages \
+	--python-version 3.10 --only-binary :all: $(foreach glibc,$(shell seq 17 34),--platform manylinux_2_$(glibc)_aarch64)
+BUILD_WHEEL = rm -rf $(ARM)/dist && $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $(ARM)/dist .
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-arm lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/reid-fast demo $(if $(DATA),--data "$(DATA)")
@@ -13,6 +18,11 @@ demo: $(VENV)/.installed
 # One thread makes the seeded training in the tests come out the same on any number of cores.
 test: $(VENV)/.installed $(BASE)/.installed
 	OMP_NUM_THREADS=1 REID_BASE_ENV=$(BASE) $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+test-arm: $(ARM)/.installed
+	$(BUILD_WHEEL)
+	$(ARM_PIP) --no-deps $(ARM)/dist/*.whl
+	OMP_NUM_THREADS=1 REID_ARM_ENV=$(ARM) $(BIN)/pytest -n 2 tests/test_arm.py $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -38,4 +48,19 @@ $(VENV)/.installed: pyproject.toml
 $(BASE)/.installed: pyproject.toml
 	test -x $(BASE)/bin/pip || $(BASE_PYTHON) -m venv $(BASE)
 	$(BASE)/bin/pip install --quiet --editable ".[video]"
+	touch $@
+
+# This machine's pip unpacks the large wheels, which is slow under qemu. The emulated pip then installs as a Jetson's
+# owner does, and adds what depends on the Python version or the processor.
+$(ARM)/.installed: $(VENV)/.installed tests/emulated_orin.py
+	@command -v qemu-aarch64-static >/dev/null || { echo "This needs qemu. On Debian or Ubuntu: apt install qemu-user-static"; exit 1; }
+	@command -v micromamba >/dev/null || { echo "This needs micromamba on the PATH. The Mamba project's manual says how to install it."; exit 1; }
+	rm -rf $(ARM)
+	micromamba create --quiet --yes --prefix $(abspath $(ARM)) --platform linux-aarch64 --channel conda-forge \
+		python=3.10 pip libstdcxx sysroot_linux-aarch64=2.34
+	$(BIN)/python tests/emulated_orin.py $(ARM)
+	$(BUILD_WHEEL)
+	$(ARM_PIP) "$$(echo $(ARM)/dist/*.whl)[video]"
+	$(ARM)/bin/python-all-cores -m pip install --quiet --no-compile --root-user-action ignore \
+		"$$(echo $(ARM)/dist/*.whl)[tensorrt,video]" "cuda-bindings>=12.8,<13"
 	touch $@

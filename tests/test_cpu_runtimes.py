@@ -87,9 +87,7 @@ def test_a_forked_child_can_embed_and_exit(bundles, runtime):
 def test_where_onnx_runtime_would_abort_openvino_runs_or_the_remedy_is_given(bundles, monkeypatch, tmp_path):
     """`make test-arm` has the real thing."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(processor, "is_arm_with_cores_off", lambda: True)
-    assert onnx_runtime.why_unusable.__wrapped__() is None
-    monkeypatch.setattr(onnx_runtime, "_TRIAL", "import os; os._exit(134)")
+    monkeypatch.setattr(onnx_runtime, "make_onnx_runtime_safe", lambda: False)
     monkeypatch.setattr(onnx_runtime, "why_unusable", onnx_runtime.why_unusable.__wrapped__)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert reid_fast.load(bundles["fp32"], "cpu").embed(np.zeros((9, 9), np.uint8)).shape == (1, 64)

@@ -2,13 +2,12 @@
 
 import functools
 import os
-import subprocess
-import sys
 from typing import TYPE_CHECKING, Any
 
 from reid_fast.core.errors import ReidError
 from reid_fast.runtime.backends.cpu import processor
 from reid_fast.runtime.backends.cpu.errors import explained
+from reid_fast.runtime.backends.cpu.offline_cores import make_onnx_runtime_safe
 from reid_fast.runtime.engine import Session, Tensors
 from reid_fast.runtime.fork import leak_in_forked_children
 
@@ -19,20 +18,11 @@ if TYPE_CHECKING:
 # Microsoft, for which a forked child would also wait for ever as it exits.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-_TRIAL = """
-import resource
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-import onnxruntime.datasets
-onnxruntime.InferenceSession(onnxruntime.datasets.get_example("sigmoid.onnx"))
-"""
-
 
 @functools.cache
 def why_unusable() -> str | None:
-    """On Arm with cores turned off, ONNX Runtime up to 1.23 aborts the process. So there a child process goes first."""
-    if not processor.is_arm_with_cores_off():
-        return None
-    if subprocess.run([sys.executable, "-c", _TRIAL], capture_output=True, check=False).returncode == 0:
+    """None if it can be imported here."""
+    if make_onnx_runtime_safe():
         return None
     return (
         "this version of ONNX Runtime crashes while the power mode keeps some cores turned off. Use the tensorrt back "

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import platform
 import re
 from pathlib import Path
 
@@ -21,14 +20,6 @@ def has_vnni() -> bool:
 
 def has_bf16() -> bool:
     return re.search(r"(avx512|amx)_bf16", description()) is not None
-
-
-def is_arm_with_cores_off() -> bool:
-    """As a Jetson is in its low-power modes."""
-    cores = Path("/sys/devices/system/cpu")
-    if platform.machine() != "aarch64" or not (cores / "present").exists():
-        return False
-    return (cores / "present").read_text() != (cores / "online").read_text()
 
 
 def allowed_cores() -> int | None:
