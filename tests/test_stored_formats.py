@@ -3,10 +3,15 @@
 tests/stored/<network>-<format> holds the text files of a run and of its bundle as that format wrote them, with the
 weights' names and shapes. The values are drawn from the names, so no weights need be kept. Never edit a folder
 there: add one for a new format.
+
+tests/stored/bundles/<release>-<network>-<precision>.tar.xz holds a whole `bundle` as that release built it, kernels
+included, and in `embeddings.txt` what its run gave for `block_pictures()`. Each is a tiny test recipe trained on
+generated people, with all but 3% of its larger weights held at zero so that it compresses. Add one for each release.
 """
 
 import json
 import shutil
+import tarfile
 import zlib
 
 import numpy as np
@@ -20,6 +25,9 @@ from reid_fast.formats.run import WEIGHTS, Run
 from tests.helpers import ROOT
 
 each_release = pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").glob("*-?")), ids=lambda p: p.name)
+STORED_BUNDLES = ROOT / "tests" / "stored" / "bundles"
+each_bundle = pytest.mark.parametrize("name", sorted(path.name[: -len(".tar.xz")] for path in STORED_BUNDLES.iterdir()))
+LOWEST_COSINE = {"fp32": 0.99999, "fp16": 0.9999, "int8": 0.99}
 
 
 def weight(name, shape):
@@ -49,3 +57,42 @@ def test_a_stored_run_gives_the_embeddings_that_it_gave(stored, tmp_path):
 @each_release
 def test_a_stored_manifest_describes_the_same_network(stored):
     assert read_record(stored / MANIFEST, Manifest, FORMAT, "").model == Run.open(stored).recipe.model
+
+
+def unpack_bundle(name, folder):
+    """The stored bundle's folder, and its recorded embeddings."""
+    with tarfile.open(STORED_BUNDLES / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "bundle", np.loadtxt(folder / "embeddings.txt")
+
+
+def block_pictures():
+    """Four pictures of coloured blocks, and their modalities."""
+    rng = np.random.RandomState(0)
+    pictures = [np.kron(rng.randint(256, size=(5, 2, 3)), np.ones((10, 10, 1))).astype(np.uint8) for _ in range(4)]
+    return pictures, ["visible", "infrared"] * 2
+
+
+def lowest_cosine(bundle, recorded):
+    return (reid_fast.load(bundle, "cpu").embed(*block_pictures()) * recorded).sum(axis=1).min()
+
+
+@each_bundle
+def test_a_stored_bundle_runs_and_passes_its_check(name, tmp_path, cli):
+    bundle, recorded = unpack_bundle(name, tmp_path)
+    assert lowest_cosine(bundle, recorded) >= LOWEST_COSINE[name.rpartition("-")[2]]
+    result = cli("check", bundle, "--backend", "cpu", "--batch", 1, "--seconds", 0)
+    assert result.ok, result.err
+
+
+def test_a_stored_bundle_can_be_built_again(tmp_path, cli):
+    bundle, recorded = unpack_bundle("0.2.0-edge-int8", tmp_path)
+    result = cli("build", bundle, "--backend", "cpu", "--out", "again")
+    assert result.ok, result.err
+    assert lowest_cosine(tmp_path / "again", recorded) >= LOWEST_COSINE["fp32"]
+
+
+def test_a_stored_bundle_keeps_its_calibration(tmp_path):
+    bundle, _ = unpack_bundle("0.2.0-edge-int8", tmp_path)
+    calibration = reid_fast.load(bundle, "cpu").calibration()
+    assert (calibration.rate, calibration.people) == (0.01, 3)
