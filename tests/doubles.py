@@ -37,16 +37,33 @@ def calibration(threshold=0.9, min_height=30, comparisons=10**6):
     return Calibration(0.01, 1000, pairs, dict.fromkeys(MODALITIES, min_height))
 
 
-def constant_detector(path, outputs, size=(64, 96)):
-    """An ONNX file that gives these outputs for any picture."""
-    nodes, constants, results = [helper.make_node("ReduceMean", ["x"], ["mean"], keepdims=0)], {"zero": 0}, []
-    nodes.append(helper.make_node("Mul", ["mean", "zero"], ["nothing"]))
-    for index, output in enumerate(outputs):
-        constants[f"values{index}"] = np.asarray(output)[None]
-        nodes.append(helper.make_node("Add", [f"values{index}", "nothing"], [f"y{index}"]))
-        results.append(helper.make_tensor_value_info(f"y{index}", TensorProto.FLOAT, constants[f"values{index}"].shape))
-    images = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", 3, *size])
-    weights = [numpy_helper.from_array(np.asarray(v, np.float32), name) for name, v in constants.items()]
-    graph = helper.make_graph(nodes, "detector", [images], results, weights)
-    onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 19)]), path)
+def constant_detector(path, outputs, size=(64, 96), metadata=None, channels=3, size_input=False, weights=None):
+    """An ONNX file that gives the same outputs for any picture.
+
+    `outputs` is a dict of whole arrays by name. A list of one table of (x1, y1, x2, y2, score, class) rows stands for
+    an end-to-end export by Ultralytics, whose boxes are in the letterboxed input's pixels.
+    """
+    if not isinstance(outputs, dict):
+        outputs = {"output0": np.asarray(outputs, np.float32)}
+        metadata = {"task": "detect", "end2end": "True", "names": "{0: 'person'}"}
+    constants = {"zero": np.float32(0), **(weights or {})}
+    nodes = [
+        helper.make_node("ReduceMean", ["images"], ["mean"], keepdims=0),
+        helper.make_node("Mul", ["mean", "zero"], ["nothing"]),
+    ]
+    results = []
+    for name, values in outputs.items():
+        constants[f"{name}.values"] = np.asarray(values, np.float32)
+        kind = TensorProto.INT64 if values.dtype.kind == "i" else TensorProto.FLOAT
+        nodes.append(helper.make_node("Add", [f"{name}.values", "nothing"], [f"{name}.floats"]))
+        nodes.append(helper.make_node("Cast", [f"{name}.floats"], [name], to=kind))
+        results.append(helper.make_tensor_value_info(name, kind, values.shape))
+    inputs = [helper.make_tensor_value_info("images", TensorProto.FLOAT, ["batch", channels, *size])]
+    if size_input:
+        inputs.append(helper.make_tensor_value_info("orig_target_sizes", TensorProto.INT64, ["batch", 2]))
+    initializers = [numpy_helper.from_array(np.asarray(values), name) for name, values in constants.items()]
+    graph = helper.make_graph(nodes, "detector", inputs, results, initializers)
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 19)])
+    helper.set_model_props(model, metadata or {})
+    onnx.save(model, path)
     return path

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
     from reid_fast.onboard.video.pipeline import Summary
 
 logger = logging.getLogger(__name__)
+
+
+class FrameNumbers(str, Enum):
+    from_1 = "from-1"
+    from_0 = "from-0"
+    names = "names"
 
 
 def track(
@@ -39,7 +46,13 @@ def track(
     min_score: Annotated[float, Option(help="The score with which a box starts a track.")] = 0.5,
     memory: Annotated[float, Option(min=0, help="Seconds for which someone who left is remembered.")] = 120.0,
     tiles: Annotated[int, Option(min=1, max=16, help="Also detect in N x N tiles, for small people.")] = 1,
-    person_class: Annotated[int | None, Option(min=0, help="The detector's class for people.")] = None,
+    detector_family: Annotated[
+        str | None, Option(help="The kind of detector, such as yolox, if its file does not say.")
+    ] = None,
+    person_class: Annotated[int | None, Option(min=0, help="The detector's or MOT file's class for people.")] = None,
+    frame_numbers: Annotated[
+        FrameNumbers | None, Option(help="How the MOT file numbers the frames, if that is not clear from it.")
+    ] = None,
     fps: Annotated[float | None, Option(help="Frames a second. Default: the source's own, or else 30.")] = None,
     backend: Backend = BackendName.auto,
 ) -> None:
@@ -64,21 +77,23 @@ def track(
     if detector:
         from reid_fast.onboard.detection.detector import Detector
 
-        find = Detector(detector, backend.value, tiles, person_class)
+        find = Detector(detector, backend.value, tiles, person_class, detector_family)
         detect = lambda number, pixels: find(pixels, color)  # noqa: E731
     elif detections:
-        detect = MotFile(detections)
+        detect = MotFile(detections, person_class, video_source.frame_labels, frame_numbers and frame_numbers.value)
+        detect.check_scores(min_score)
+    frame_number = detect.frame_number if isinstance(detect, MotFile) else int
 
     tracker = reid_fast.Tracker(embedder, known, min_score=min_score, memory=memory)
     with _stopping() as stop, closing(outputs):
-        summary = track_video(video_source, detect, tracker, outputs, modality_of(modality, black_hot), color, stop)
+        summary = track_video(
+            video_source, detect, tracker, outputs, modality_of(modality, black_hot), color, stop, frame_number
+        )
     discard_unsent(sys.stdout)
     if not outputs.all_gone:  # as after `| head`
         _log_summary(summary)
-    if isinstance(detect, MotFile) and detect.last_frame > summary.frames + summary.dropped and summary.finished:
-        logger.warning(
-            f"{detections} goes on to frame {detect.last_frame:,}. Check that the video is whole and its own."
-        )
+    if isinstance(detect, MotFile) and summary.finished:
+        detect.check_length(summary.frames + summary.dropped)
 
 
 def _with_companions(file: Path | None, *endings: str) -> list[Path]:

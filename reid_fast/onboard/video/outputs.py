@@ -15,6 +15,7 @@ import av
 from reid_fast.core.errors import ReidError
 from reid_fast.core.overwrite import check_writable, open_output
 from reid_fast.core.types import Pixels
+from reid_fast.onboard.detection.mot import mot_lines
 from reid_fast.onboard.tracking.tracker import Track
 from reid_fast.onboard.video.annotation import Annotator
 
@@ -56,11 +57,6 @@ def json_line(number: int, time: float, tracks: Sequence[Track], **more: float) 
 def _rounded(value: float | None, digits: int) -> float | None:
     """JSON has no NaN and no infinity."""
     return round(float(value), digits) if value is not None and math.isfinite(value) else None
-
-
-def mot_lines(number: int, tracks: Sequence[Track]) -> str:
-    boxes = ((track.id, *track.box) for track in tracks)
-    return "".join(f"{number},{k},{x:.2f},{y:.2f},{x2 - x:.2f},{y2 - y:.2f},1,-1,-1,-1\n" for k, x, y, x2, y2 in boxes)
 
 
 class VideoWriter:
@@ -153,7 +149,8 @@ class Outputs:
         if self._mot_path is not None:
             self._mot = self._mot or open_output(self._mot_path, self._overwrite)
             try:
-                self._mot.write(mot_lines(number, tracks).encode())
+                rows = [(track.id, track.box, getattr(track, "confidence", None)) for track in tracks]
+                self._mot.write(mot_lines(number, rows).encode())
                 self._mot.flush()
             except BrokenPipeError:
                 self._mot_path = None

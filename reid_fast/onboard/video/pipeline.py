@@ -12,7 +12,7 @@ import numpy as np
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Modality, Pixels
 from reid_fast.data.preprocess import for_display, to_intensity
-from reid_fast.onboard.detection.mot import Detections
+from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.tracker import Tracker
 from reid_fast.onboard.video.frames import VideoFrame, VideoSource, current_frames
