@@ -8,19 +8,25 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Size, Vectors, modality_codes
 from reid_fast.data.frames import DeviceFrame, Frame, as_frame, clip_boxes
-from reid_fast.data.preprocess import ImageSource, as_pixels, preprocess_batch, to_intensity
+from reid_fast.data.preprocess import ImageSource, is_one_channel, preprocess_batch, preprocess_crop, to_intensity
 from reid_fast.formats.calibration import Calibration
 
 Self = TypeVar("Self")
 
 
 class Embedder(ABC):
-    """Turns person crops into unit vectors whose dot product is their similarity."""
+    """Turns person crops into unit vectors whose dot product is their similarity. `reid_fast.load` returns one.
+
+    Args:
+        size: The height and width to which every crop is resized.
+        dimension: The length of a vector.
+        modalities: Those that the model was trained on.
+        max_batch: The most crops that the back end takes at once. Larger calls are split.
+    """
 
     backend: str
     folder: Path  # the run or bundle
@@ -39,10 +45,10 @@ class Embedder(ABC):
     @property
     @abstractmethod
     def checksum(self) -> str:
-        """Of the trained weights: the same for a run and every bundle built from it."""
+        """The hash of the trained weights: the same for a run and every bundle built from it."""
 
     def calibration(self) -> Calibration | None:
-        """The one stored with the model, if there is one."""
+        """The acceptance thresholds that were stored with the model, or None if it has none."""
         return None
 
     def close(self) -> None:  # noqa: B027
@@ -66,19 +72,22 @@ class Embedder(ABC):
     ) -> Vectors:
         """Embed paths or arrays of any size as (N, D) float32 rows of unit length, in the input's order.
 
-        `modality` is one name for all the images, or a name for each. It may be left out for a model
-        trained on one modality, and for one-channel pictures, which are then taken as infrared.
+        Args:
+            images: A path, an HxWx3 or HxW array of uint8 or uint16, or any number of these, each showing one person.
+            modality: `visible` or `infrared`, for all the images or as a list with one for each. It may be left out
+                where only one is possible: see `modality_of`. Infrared in false colour is read by its palette.
+            color: The channel order of arrays, `rgb` or `bgr`; or `black-hot` for thermal in which hot is dark.
         """
         sources = _as_list(images)
         if modality is None or isinstance(modality, str):
             modalities = [self.modality_of(sources, modality)] * len(sources)
+        elif len(modality) == len(sources):
+            modalities = [self.modality_of([source], name) for source, name in zip(sources, modality, strict=True)]
         else:
-            modalities = [self.modality_of([], name) for name in modality]
-        if len(modalities) != len(sources):
-            raise ReidError(f"{len(sources)} images came with {len(modalities)} modalities. Give one, or one each.")
+            raise ReidError(f"{len(sources)} images came with {len(modality)} modalities. Give one, or one each.")
         check_color(color, modalities)
         vectors = np.empty((len(sources), self.dimension), np.float32)
-        parts = [slice(start, start + self.max_batch) for start in range(0, len(sources), self.max_batch)]
+        parts = self._batches(len(sources))
 
         def prepare(rows: slice) -> Pixels:
             return preprocess_batch(sources[rows], self.size, modalities[rows], color, self.threads)
@@ -97,11 +106,17 @@ class Embedder(ABC):
         return vectors
 
     def embed_boxes(
-        self, frame: ImageSource | Any, boxes: ArrayLike, modality: Modality | None = None, color: Color = "rgb"
+        self, frame: ImageSource | Any, boxes: Any, modality: Modality | None = None, color: Color = "rgb"
     ) -> Vectors:
-        """Embed (N, 4) boxes x1, y1, x2, y2 of one frame. A box with no pixel inside gives a row of zeros.
+        """Embed the people in one frame as (N, D) float32 rows of unit length, in the boxes' order.
 
-        On a GPU back end the frame may be anything with `__cuda_array_interface__`, such as a CUDA tensor.
+        Args:
+            frame: A path, or an HxWx3 or HxW array of uint8 or uint16. On a GPU back end it may be anything with
+                `__cuda_array_interface__`, such as a CUDA tensor; such a frame is not checked for false colour.
+            boxes: Rows that start with x1, y1, x2, y2 in pixels, or an object with such rows as `.xyxy`. A box is
+                clipped to the frame; one with no pixel inside gives a row of zeros, which matches nobody.
+            modality: `visible` or `infrared`. It may be left out where only one is possible: see `modality_of`.
+            color: The channel order of an array, `rgb` or `bgr`; or `black-hot` for thermal in which hot is dark.
         """
         pixels, modality, color = self.checked_frame(frame, modality, color)
         rects, inside = clip_boxes(boxes, *pixels.shape[:2])
@@ -111,8 +126,18 @@ class Embedder(ABC):
         return vectors
 
     def checked_frame(self, frame: Any, modality: Modality | None, color: Color) -> tuple[Frame, Modality, Color]:
+        """A frame that is ready to be cropped, with its modality and channel order.
+
+        An infrared frame in false colour comes back as one channel of intensity, unless it is on the GPU.
+
+        Args:
+            frame: As for `embed_boxes`.
+            modality: As for `embed_boxes`.
+            color: As for `embed_boxes`.
+        """
         pixels, own_color = as_frame(frame, color)
-        modality = self.modality_of([np.empty((1, 1, *pixels.shape[2:]), np.uint8)], modality)
+        one_pixel = np.empty((1, 1, *pixels.shape[2:]), np.uint8)  # stands for the frame, which may be on the GPU
+        modality = self.modality_of([one_pixel], modality)
         check_color(color, [modality])
         if modality == "infrared" and not isinstance(pixels, DeviceFrame):
             pixels = to_intensity(pixels, own_color)
@@ -121,26 +146,38 @@ class Embedder(ABC):
     def _embed_rects(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:
         if isinstance(frame, DeviceFrame):
             raise ReidError(f"The frame is on the GPU, where {self.backend} cannot crop it. Copy it to a NumPy array.")
-        return self.embed([frame[y : y + height, x : x + width] for x, y, width, height in rects], modality, color)
+        crops = [frame[y : y + height, x : x + width] for x, y, width, height in rects]
+        vectors = np.empty((len(crops), self.dimension), np.float32)
+        for rows in self._batches(len(crops)):
+            pixels = np.stack([preprocess_crop(crop, self.size, modality, color) for crop in crops[rows]])
+            vectors[rows] = self._forward(pixels, modality_codes([modality] * len(pixels)))
+        return self._finite(vectors)
 
     def embed_pixels(self, pixels: Pixels, codes: Codes) -> Vectors:
-        """The network alone, on any number of preprocessed images. Its output is not checked."""
-        parts = (slice(start, start + self.max_batch) for start in range(0, len(pixels), self.max_batch))
-        return np.concatenate([self._forward(pixels[rows], codes[rows]) for rows in parts])
+        """The network alone, on one or more preprocessed images. Its output is not checked.
+
+        Args:
+            pixels: (N, H, W, 3) uint8, as `preprocess_batch` gives them for this model's `size`.
+            codes: (N,) int32, with 0 for a visible image and 1 for an infrared one.
+        """
+        return np.concatenate([self._forward(pixels[rows], codes[rows]) for rows in self._batches(len(pixels))])
+
+    def _batches(self, count: int) -> list[slice]:
+        return [slice(start, start + self.max_batch) for start in range(0, count, self.max_batch)]
 
     def modality_of(
         self, sources: Sequence[ImageSource], modality: Modality | None, option: str = "modality"
     ) -> Modality:
-        """The modality in which to embed these images. `option` is what the user sets to give it."""
+        """The modality in which to embed these images.
+
+        Args:
+            sources: The images. Only their number of channels is looked at, and only if `modality` is None.
+            modality: The one asked for, which the model has to have. Without one, an infrared model takes any image,
+                a visible model takes three-channel images, and a model of both takes one-channel images as infrared.
+            option: What an error tells the user to set, such as `--modality`.
+        """
         if modality is None:
-            if len(self.modalities) == 1:
-                return self.modalities[0]
-            if all(as_pixels(source)[0].ndim == 2 for source in sources):
-                return "infrared"
-            raise ReidError(
-                "This model was trained on both modalities, and a three-channel picture could be either. "
-                f"Set {option} to visible or infrared."
-            )
+            return self._only_possible_modality(sources, option)
         if modality not in MODALITIES:
             raise ReidError(f"There is no modality {modality!r}. Choose visible or infrared.")
         if modality not in self.modalities:
@@ -150,9 +187,24 @@ class Embedder(ABC):
             )
         return modality
 
+    def _only_possible_modality(self, sources: Sequence[ImageSource], option: str) -> Modality:
+        if self.modalities == ("visible",):
+            if any(map(is_one_channel, sources)):
+                raise ReidError(
+                    "This model is for visible images only, and a one-channel picture may be infrared. If it is a "
+                    f"grey visible one, set {option} to visible; otherwise load or train a model that has infrared."
+                )
+            return "visible"
+        if self.modalities == ("infrared",) or all(map(is_one_channel, sources)):
+            return "infrared"
+        raise ReidError(
+            "This model was trained on both modalities, and a three-channel picture could be either. "
+            f"Set {option} to visible or infrared."
+        )
+
 
 def _one_ahead(prepare: Callable[[slice], Pixels], parts: list[slice]) -> Iterator[Pixels]:
-    """Each part is prepared while the caller works on the one before."""
+    """Yield `prepare(part)` for each part, preparing the next in a thread while the caller uses this one."""
     if len(parts) < 2:
         yield from map(prepare, parts)
         return
@@ -166,6 +218,7 @@ def _one_ahead(prepare: Callable[[slice], Pixels], parts: list[slice]) -> Iterat
 
 
 def check_color(color: str, modalities: Sequence[Modality]) -> None:
+    """Refuse a `color` that does not exist, or that pictures of these `modalities` cannot have."""
     if color not in get_args(Color):
         raise ReidError(f"There is no channel order {color!r}. Choose rgb, bgr or black-hot.")
     if color == "black-hot" and "visible" in modalities:

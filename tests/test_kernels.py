@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reid_fast.core.errors import ReidError
-from reid_fast.data.preprocess import preprocess
+from reid_fast.data.preprocess import preprocess_crop
 from reid_fast.kernels import crop, mda, nca, pcl, resize, support
 from reid_fast.kernels.support import TOLERANCE, worst_error
 from tests.helpers import DEVICE
@@ -121,7 +121,7 @@ def test_crops_equal_the_cpu_preprocessing_within_one_grey_level(seed, modality,
     rects = np.array([[*rng.integers(0, 40, 2), *rng.integers(1, 110, 2)], [189, 149, 1, 1], [3, 5, 36, 80]], np.int32)
     out = torch.zeros((3, 40, 18, 3), dtype=torch.uint8, device=DEVICE)
     crop.crop_into(out, torch.from_numpy(frame).to(DEVICE)[view], torch.from_numpy(rects).to(DEVICE), modality, color)
-    expected = [preprocess(frame[view][y : y + h, x : x + w], (40, 18), modality, color) for x, y, w, h in rects]
+    expected = [preprocess_crop(frame[view][y : y + h, x : x + w], (40, 18), modality, color) for x, y, w, h in rects]
     assert np.abs(out.cpu().numpy().astype(int) - expected).max() <= 1
 
 
@@ -133,7 +133,7 @@ def test_16_bit_crops_equal_the_cpu_preprocessing_within_one_grey_level(shape, c
     rects = np.array([[0, 0, 70, 90], [69, 89, 1, 1], [19, 19, 2, 3], [3, 5, 36, 80]], np.int32)
     out = torch.zeros((4, 40, 18, 3), dtype=torch.uint8, device=DEVICE)
     crop.crop_into(out, torch.from_numpy(frame).to(DEVICE), torch.from_numpy(rects).to(DEVICE), modality, color)
-    expected = [preprocess(frame[y : y + h, x : x + w], (40, 18), modality, color) for x, y, w, h in rects]
+    expected = [preprocess_crop(frame[y : y + h, x : x + w], (40, 18), modality, color) for x, y, w, h in rects]
     assert np.abs(out.cpu().numpy().astype(int) - expected).max() <= 1
     np.testing.assert_array_equal(out[3].cpu().numpy(), expected[3])  # halving is exact, so the percentiles are too
 

@@ -1,3 +1,5 @@
+import warnings
+
 import cv2
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from reid_fast import ReidError
-from reid_fast.data.preprocess import decode, preprocess, preprocess_batch
+from reid_fast.data.preprocess import decode, is_one_channel, preprocess, preprocess_batch
 
 SIZE = (64, 32)
 RGB = np.random.default_rng(0).integers(256, size=(50, 20, 3), dtype=np.uint8)
@@ -16,6 +18,8 @@ GREY = RGB[..., 0]
 @given(st.integers(1, 200), st.integers(1, 200), st.sampled_from(["visible", "infrared"]))
 def test_any_size_and_either_channel_order(height, width, modality):
     image = np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8)
+    if modality == "infrared":
+        image = (image[..., :1] * [1, 0.7, 0.9]).astype(np.uint8)
     result = preprocess(image, SIZE, modality)
     assert (result.shape, result.dtype) == ((*SIZE, 3), np.uint8)
     np.testing.assert_array_equal(preprocess(image[..., ::-1], SIZE, modality, "bgr"), result)
@@ -69,6 +73,34 @@ def test_a_sixteen_bit_colour_file_equals_its_array(tmp_path, suffix):
     counts = 7000 + 4 * RGB.astype(np.uint16)
     cv2.imwrite(str(tmp_path / f"frame.{suffix}"), counts[..., ::-1])
     np.testing.assert_array_equal(decode(tmp_path / f"frame.{suffix}"), counts)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int16])
+def test_temperatures_are_stretched_as_counts_are(tmp_path, dtype):
+    degrees = GREY / 10 - 8.5 if np.issubdtype(dtype, np.floating) else GREY.astype(int) * 10 - 850
+    cv2.imwrite(str(tmp_path / "degrees.tif"), degrees.astype(dtype))
+    expected = preprocess(7000 + 4 * GREY.astype(np.uint16), GREY.shape, "infrared")
+    np.testing.assert_allclose(preprocess(tmp_path / "degrees.tif", GREY.shape, "infrared"), expected, atol=1)
+    assert is_one_channel(tmp_path / "degrees.tif")
+
+
+@pytest.mark.parametrize(("blank", "tags"), [(np.nan, {}), (np.inf, {}), (-9999, {}), (-3.4e38, {}), (0, {42113: "0"})])
+def test_pixels_that_were_not_measured_are_cold_and_cost_no_contrast(tmp_path, blank, tags):
+    kelvin = np.vstack([290 + GREY / 20, np.full((10, 20), blank)]).astype(np.float32)
+    Image.fromarray(kelvin).save(tmp_path / "map.tif", tiffinfo=tags)
+    result = preprocess(tmp_path / "map.tif", kelvin.shape, "infrared")[..., 0]
+    np.testing.assert_allclose(result[:50], preprocess(GREY.astype(np.uint16), (50, 20), "infrared")[..., 0], atol=2)
+    assert result[50:].max() <= 1
+    Image.fromarray(kelvin[50:]).save(tmp_path / "blank.tif", tiffinfo=tags)
+    assert not preprocess(tmp_path / "blank.tif", SIZE, "infrared").any()
+
+
+@pytest.mark.parametrize("keep", [6, 200, -60])
+def test_a_truncated_temperature_file_is_named(tmp_path, keep):
+    (tmp_path / "cut.tif").write_bytes(cv2.imencode(".tif", GREY / 10)[1].tobytes()[:keep])
+    with warnings.catch_warnings(), pytest.raises(ReidError, match=r"cut\.tif cannot be read"):
+        warnings.simplefilter("ignore")  # Pillow's, about the tags
+        decode(tmp_path / "cut.tif")
 
 
 def test_threads_keep_the_order(tmp_path):

@@ -20,6 +20,7 @@ from safetensors.numpy import save_file
 
 import reid_fast
 from reid_fast.core.files import read_record
+from reid_fast.data.preprocess import preprocess_crop
 from reid_fast.formats.bundle import FORMAT, MANIFEST, Manifest
 from reid_fast.formats.run import WEIGHTS, Run
 from tests.helpers import ROOT
@@ -46,7 +47,8 @@ def embeddings(stored, folder):
     shapes = json.loads((stored / "shapes.json").read_text())
     save_file({name: weight(name, shape) for name, shape in shapes.items()}, folder / WEIGHTS)
     image = np.random.RandomState(0).randint(256, size=(50, 20, 3)).astype(np.uint8)
-    return reid_fast.load(folder, "cpu").embed([image, image], ["visible", "infrared"])
+    model = reid_fast.load(folder, "cpu")
+    return model.embed([image, preprocess_crop(image, model.size, "infrared")], ["visible", "infrared"])
 
 
 @each_release

@@ -16,7 +16,7 @@ from reid_fast.core.types import Modality, Pixels, Vectors
 from reid_fast.data.dataset import Sample, identities_of
 from reid_fast.data.fingerprints import without_training_people
 from reid_fast.data.layouts import read_dataset
-from reid_fast.data.preprocess import decode
+from reid_fast.data.preprocess import decode, to_intensity
 from reid_fast.data.runs import data_of, validation_samples
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import embed_samples, samples_of
@@ -164,6 +164,8 @@ def _min_height(model: Embedder, firsts: Sequence[Sample], vectors: Vectors) -> 
         return float((scores[own].mean() - scores[~own].mean()) / max(scores[~own].std(), 1e-9))
 
     pictures = [decode(sample.path) for sample in firsts]
+    if firsts[0].modality == "infrared":  # shrinking would mix a palette's colours
+        pictures = [to_intensity(picture) for picture in pictures]
     needed = _KEPT_SEPARATION * separation(vectors[:, 0])
     for height in _HEIGHTS:
         if separation(model.embed([_shrunk(p, height) for p in pictures], firsts[0].modality)) >= needed:

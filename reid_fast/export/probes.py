@@ -8,7 +8,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality, modality_codes
 from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.data.generated import Appearance, draw
-from reid_fast.data.preprocess import ImageSource, preprocess_batch
+from reid_fast.data.preprocess import ImageSource, preprocess_batch, preprocess_crop
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import samples_of
 from reid_fast.runtime.parity import Probes
@@ -23,7 +23,10 @@ def generated_probes(reference: Embedder, extremes: bool) -> Probes:
     people = [Appearance.random(rng) for _ in range(_GENERATED_PEOPLE)]
     shape = (*reference.size, 3)
     others = [np.zeros(shape, np.uint8), np.full(shape, 255, np.uint8), rng.integers(256, size=shape, dtype=np.uint8)]
-    pictures = {m: [*(draw(person, m, rng) for person in people), *others * extremes] for m in reference.modalities}
+    pictures = {m: [draw(person, m, rng) for person in people] for m in reference.modalities}
+    if extremes:
+        for modality in pictures:  # infrared noise is made grey here, as many colours would be refused
+            pictures[modality] += [preprocess_crop(picture, reference.size, modality) for picture in others]
     return _probes(reference, [(picture, m) for m in pictures for picture in pictures[m]])
 
 

@@ -10,11 +10,12 @@ import numpy as np
 import reid_fast
 
 frame = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8)
+tinted = (frame[..., :1] * [1, 0.8, 0.9]).astype(np.uint8)  # as infrared, many colours would be refused
 boxes = [[k, 2 * k, 30 + 4 * k, 85] for k in range(10)] + [[500, 0, 600, 9]]
 cpu = reid_fast.load(sys.argv[1], "cpu")
 with reid_fast.load(sys.argv[1]) as model:
     assert model.backend == "tensorrt"
-    crops = [frame[k:, k:] for k in range(19)]
+    crops = [tinted[k:, k:] for k in range(19)]
     with ThreadPoolExecutor(3) as pool:
         for vectors in pool.map(lambda count: model.embed(crops[:count], "infrared"), [19, 1, 3, 8, 1]):
             np.testing.assert_allclose(vectors, cpu.embed(crops[: len(vectors)], "infrared"), atol=1e-4)
@@ -25,8 +26,8 @@ with reid_fast.load(sys.argv[1]) as model:
     for source in (frame, on_device):
         np.testing.assert_allclose(model.embed_boxes(source, boxes, "visible", "bgr"), expected, atol=5e-3)
     counts = frame[..., 0].astype(np.uint16) * 9 + 5000
-    for source in (frame, counts, SimpleNamespace(__cuda_array_interface__=counts.__array_interface__)):
-        expected = cpu.embed_boxes(frame if source is frame else counts, boxes[8:], "infrared", "black-hot")
+    for source in (tinted, counts, SimpleNamespace(__cuda_array_interface__=counts.__array_interface__)):
+        expected = cpu.embed_boxes(tinted if source is tinted else counts, boxes[8:], "infrared", "black-hot")
         np.testing.assert_allclose(model.embed_boxes(source, boxes[8:], "infrared", "black-hot"), expected, atol=5e-3)
     assert driver.counter("live") > 0
 assert driver.counter("live") == 0

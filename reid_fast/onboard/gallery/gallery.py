@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Color, Modality, Pixels, Vectors
-from reid_fast.data.preprocess import ImageSource, as_pixels
+from reid_fast.data.preprocess import ImageSource, as_pixels, to_intensity
 from reid_fast.embedder import Embedder
 from reid_fast.formats.calibration import Calibration, Threshold
 from reid_fast.onboard.gallery.names import canonical_name, valid_name
@@ -119,7 +119,7 @@ class Gallery:
             raise ReidError(f"Row {zeros[0]} of {name!r} is all zeros, as for a box outside the frame. Leave it out.")
         if crops is not None and len(crops) != len(rows):
             raise ReidError(f"{len(rows)} vectors came with {len(crops)} crops. Give one crop for each.")
-        pictures = [_to_png(crop, color) for crop in crops] if crops is not None else []
+        pictures = [_to_png(crop, modality, color) for crop in crops] if crops is not None else []
         with self._transaction(write=True) as db:
             self._check_model(db, claim=True)
             values = ((name, modality, _to_blob(row)) for row in _unit(rows))
@@ -341,9 +341,10 @@ def _to_blob(vector: Vectors) -> bytes:
     return vector.astype("<f4").tobytes()
 
 
-def _to_png(crop: ImageSource, color: Color) -> bytes:
+def _to_png(crop: ImageSource, modality: Modality, color: Color) -> bytes:
     """The pixels alone, losslessly: no place or time from a photo's tags goes into the gallery."""
     pixels, color = as_pixels(crop, color)
+    pixels = to_intensity(pixels, color) if modality == "infrared" else pixels
     pixels = ~pixels if color == "black-hot" else pixels
     return cv2.imencode(".png", pixels[..., ::-1] if pixels.ndim == 3 and color != "bgr" else pixels)[1].tobytes()
 
