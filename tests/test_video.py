@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,13 +61,17 @@ def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
 
 
 def test_a_slow_reader_gets_the_newest_frames_across_a_lost_connection(caplog):
-    numbers = []
+    times = {}
     with live_stream() as stream, closing(current_frames(find_source(stream), threading.Event())) as frames:
-        while not numbers or numbers[-1] < 60:
-            numbers.append(next(frames).number)
+        while max(times, default=0) < 60:
+            frame = next(frames)
+            times[frame.number] = frame.time
             time.sleep(0.2)
-    assert (numbers, len(numbers) < 30) == (sorted(set(numbers)), True)
+    assert (list(times), len(times) < 30) == (sorted(times), True)
     assert "was lost after frame 40. Reconnecting." in caplog.text
+    for number, seconds in times.items():  # the stream's own times, and then the half second or more without it
+        lost = seconds - (number - 1) / 25
+        assert lost == pytest.approx(0) if number <= 40 else lost > 0.4
 
 
 @pytest.mark.parametrize("suffix", ["avi", "asf", "mp4", "ts", "h264"])
@@ -86,6 +91,14 @@ def test_the_clock_follows_timestamps_and_bridges_their_faults():
         [0, 0.5, 0.6, 2, 2.1, 2.35, 2.45]
     )
     assert [forced.time_of(number, 0) for number in (1, 2, 5)] == [0, 0.5, 2]
+
+
+def test_a_live_clock_falls_back_on_arrival(monkeypatch):
+    arrivals, clock = iter([100, 100, 100.5, 101, 102]), FrameClock(10, 2, live=True)
+    with monkeypatch.context() as patched:
+        patched.setattr("reid_fast.onboard.video.frames.time", SimpleNamespace(monotonic=lambda: next(arrivals)))
+        times = [clock.time_of(*frame) for frame in enumerate([7, 7.25, None, 3600, 3600.25], 1)]
+    assert times == [0, 0.25, 0.75, 1.25, 1.5]
 
 
 def frames_named(folder, *stems):

@@ -141,7 +141,7 @@ class _Canvas:
 
     def outline(self, box: _Box, colour: _Colour, bold: bool, corners_only: bool) -> None:
         x1, y1, x2, y2 = box
-        thickness = self._line_width + bold
+        thickness = self._line_width + bold + corners_only
         if not corners_only:
             cv2.rectangle(self.picture, (x1, y1), (x2, y2), colour, thickness)
             return

@@ -27,6 +27,7 @@ _STREAM_OPTIONS = {"rtsp_transport": "tcp", "analyzeduration": "500000"}  # half
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 # These store decoding times only. With B-frames, the display times that FFmpeg makes up for them are out of order.
 _FORMATS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
+_NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS marks formats such as a camera's JPEG stream, for which they are made up
 _LOOK_AHEAD_SECONDS = 1.0
 _LONGEST_LIVE_BACKLOG = 20.0  # seconds of video; a live server starts with those since the last keyframe
 
@@ -134,7 +135,8 @@ def _frames(
     stream = container.streams.video[0]
     if not live:  # decoding several frames at once would delay a live source
         stream.codec_context.thread_type = "AUTO"
-    clock = FrameClock(float(stream.guessed_rate or 0), fps)
+    clock = FrameClock(float(stream.guessed_rate or 0), fps, live)
+    seconds_per_tick = None if container.format.flags & _NO_TIMESTAMPS else stream.time_base
     has_display_times = container.format.name not in _FORMATS_WITHOUT_DISPLAY_TIMES
     for number, frame in enumerate(_decoded(packets, name), 1):
         if frame is None:
@@ -142,7 +144,7 @@ def _frames(
         if frame.width * frame.height > MAX_PIXELS:
             raise ReidError(f"{name} has frames of more than {MAX_PIXELS:,} pixels. Scale it down.")
         ticks = frame.pts if has_display_times else frame.dts
-        timestamp = None if ticks is None or stream.time_base is None else float(ticks * stream.time_base)
+        timestamp = float(ticks * seconds_per_tick) if ticks is not None and seconds_per_tick else None
         yield VideoFrame(number, clock.time_of(number, timestamp), partial(_pixels, frame), live)
 
 

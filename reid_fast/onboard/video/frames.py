@@ -1,6 +1,7 @@
 """What every kind of source gives, and reading it: all of a recording's frames, or the newest of a live source."""
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_FPS = 30.0  # for a source that has neither timestamps nor a frame rate
 SILENCE_SECONDS = 5.0  # after which a stream counts as lost
+_LONGEST_LIVE_JUMP = 10.0  # seconds by which a live timestamp may outrun the frames' arrival
 _RETRY_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 
@@ -52,32 +54,37 @@ class FrameClock:
     """Turns a source's timestamps into seconds since its first frame, which always increase.
 
     Args:
-        source_fps: The rate that the source states. It times the frames that have no usable timestamp.
-        forced_fps: The user's rate, which replaces the timestamps.
+        source_fps: The rate that the source states. It times a recording's frames that have no usable timestamp.
+        forced_fps: The user's rate, which replaces a recording's timestamps.
+        live: Whether the source is live. Then a frame without a usable timestamp is timed by its arrival.
     """
 
-    def __init__(self, source_fps: float | None, forced_fps: float | None) -> None:
+    def __init__(self, source_fps: float | None, forced_fps: float | None, live: bool = False) -> None:
         self._interval = 1 / (forced_fps or source_fps or DEFAULT_FPS)
-        self._uses_timestamps = forced_fps is None
+        self._live = live
+        self._uses_timestamps = live or forced_fps is None
         self._origin: float | None = None  # the timestamp that stands for time 0
-        self._last: tuple[int, float] | None = None  # the previous frame's number and time
+        self._last: tuple[int, float, float] | None = None  # the previous frame's number, time and arrival
 
     def time_of(self, number: int, timestamp: float | None) -> float:
-        last_number, last_time = self._last or (number, 0.0)
-        seconds = last_time + (number - last_number) * self._interval
+        arrival = time.monotonic()
+        last_number, last_time, last_arrival = self._last or (number, 0.0, arrival)
+        seconds = last_time + (arrival - last_arrival if self._live else (number - last_number) * self._interval)
         if self._uses_timestamps and timestamp is not None:
-            if self._origin is None or timestamp - self._origin <= last_time:  # as where recordings were joined
+            # A clock starts again where recordings were joined, and a camera's may be set while it runs.
+            latest = seconds + _LONGEST_LIVE_JUMP if self._live else math.inf
+            if self._origin is None or not last_time < timestamp - self._origin < latest:
                 self._origin = timestamp - seconds
             seconds = timestamp - self._origin
-        self._last = number, seconds
+        self._last = number, seconds, arrival
         return seconds
 
 
 def current_frames(source: VideoSource, stop: threading.Event) -> Frames:
     """The frames to work on, decoded in another thread.
 
-    A recording gives every frame once. Of a live source only the newest frame waits, timed as it arrived, and a lost
-    one is opened again until it is back. A source that never gives a frame is an error.
+    A recording gives every frame once. Of a live source only the newest frame waits, and a lost one
+    is opened again until it is back. A source that never gives a frame is an error.
 
     Args:
         source: What to read.
@@ -104,7 +111,9 @@ class _Reader:
         self._source = source
         self._closed = threading.Event()
         self._live_frames = 0  # over all connections
-        self._first_arrival = 0.0
+        self._connection_start = 0.0  # the time of this connection's first frame
+        self._last_time = 0.0
+        self._last_arrival = 0.0
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -134,6 +143,7 @@ class _Reader:
                         return False
                     if frames_before and not any_frame:
                         logger.info(f"{self._source.name} is back.")
+                        self._connection_start = self._last_time + time.monotonic() - self._last_arrival
                     any_frame = True
                     self._hand_over(self._replace_waiting(frame) if frame.live else frame)
         except ReidError:
@@ -149,11 +159,9 @@ class _Reader:
         """Drop the frame that is waiting, and give this one a number and a time that run on across connections."""
         with suppress(queue.Empty):
             self.waiting.get_nowait()
-        now = time.monotonic()
-        if not self._live_frames:
-            self._first_arrival = now
         self._live_frames += 1
-        return frame._replace(number=self._live_frames, time=now - self._first_arrival)
+        self._last_time, self._last_arrival = self._connection_start + frame.time, time.monotonic()
+        return frame._replace(number=self._live_frames, time=self._last_time)
 
     def _hand_over(self, item: VideoFrame | Exception | None) -> None:
         while not self._closed.is_set():

@@ -115,7 +115,8 @@ def _read(words: list[str], server: UrlReader | None, fps: float | None) -> Fram
                 caps = _Caps.parse(payload.decode(errors="replace"))
             elif kind == _GDP_BUFFER:
                 if clock is None:
-                    live, clock = _is_live(words, server, launch.reported_live), FrameClock(caps.fps, fps)
+                    live = _is_live(words, server, launch.reported_live)
+                    clock = FrameClock(caps.fps, fps, live)
                 number += 1
                 yield VideoFrame(number, clock.time_of(number, timestamp), partial(caps.pixels, payload), live)
         launch.check_success()

@@ -84,11 +84,12 @@ def _folder_source(folder: Path, fps: float | None) -> VideoSource:
     paths = sorted(images_in(frames_folder), key=_natural_order)
     if not paths:
         raise ReidError(f"{frames_folder} holds no images. Give a folder of frames.")
-    if fps is None and "framerate" in settings:
+    if fps is None and settings_file:
+        stated = settings.get("framerate", "")
         with suppress(ValueError):
-            fps = float(settings["framerate"].replace(",", "."))
+            fps = float(stated.replace(",", "."))
         if fps is None or not MIN_FPS <= fps <= MAX_FPS:
-            raise ReidError(f"{settings_file} has the frameRate {settings['framerate']!r}. Correct it, or give --fps.")
+            raise ReidError(f"{settings_file} has the frameRate {stated!r}. Correct it, or give --fps.")
     files = [*paths, settings_file] if settings_file else paths
     return VideoSource(str(folder), partial(_read_folder, paths, fps or DEFAULT_FPS), files, _frame_labels(paths))
 
