@@ -1,9 +1,12 @@
+import json
+import os
 import shutil
 from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from reid_fast import ReidError
 from reid_fast.data.dataset import Sample, hold_out, identities_of
@@ -76,6 +79,59 @@ def test_with_one_modality_an_image_never_matches_itself(tmp_path):
     assert (protocol.rule, len({s.camera for s in protocol.trials[0].gallery})) == ("market", 2)
 
 
+def pictures(root, *names, mode="RGB"):
+    for name in names:
+        Image.new(mode, (4, 8)).save(tree(root, name) / name)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("folder", "mode", "modality"),
+    [
+        ("people", "RGB", "visible"),
+        ("people", "L", "infrared"),
+        ("Thermal", "RGB", "infrared"),
+        ("rgb", "L", "visible"),
+    ],
+)
+def test_a_folder_for_each_identity(tmp_path, folder, mode, modality):
+    root = pictures(tmp_path / folder, "train/001/1.png", "train/001/day 2/1.png", "train/bob/1.png", mode=mode)
+    for given_folder in (root, root / "train", tmp_path):
+        dataset = read_dataset(given_folder)
+        assert [(s.identity, s.modality) for s in dataset.train] == [(n, modality) for n in ("0001", "0001", "bob")]
+        assert not dataset.protocols
+    pictures(root, "test/ann/1.png", "test/ann/2.png", "val/001/2.png", mode=mode)
+    train, query, gallery = summary(read_dataset(root))
+    assert (train.total(), query, gallery) == (3, {("ann", modality): 2}, {("ann", modality): 2})
+
+
+@pytest.mark.parametrize("inside", ["", "test/"])
+@pytest.mark.parametrize(("name", "cameras"), [("0007_c{}s1_1_00.png", [3, 3, 5]), ("{}.png", None)])
+def test_query_and_gallery_folders(tmp_path, inside, name, cameras):
+    places = [("query/7", 3), ("gallery/7", 3), ("gallery/7", 5), ("gallery/-1", 1)]
+    pictures(tmp_path, "train/2/1.png", *(f"{inside}{folder}/{name.format(camera)}" for folder, camera in places))
+    (protocol,) = read_dataset(tmp_path).protocols
+    samples = [*protocol.trials[0].query, *protocol.trials[0].gallery]
+    assert (protocol.rule, len(protocol.trials[0].query), identities_of(samples)) == ("market", 1, ["0007"])
+    found = [sample.camera for sample in samples]
+    assert found == cameras if cameras else len(set(found)) == 3
+
+
+@pytest.mark.parametrize("order", ["{1}/{0}/{2}", "{0}/{2}/{1}"])
+def test_the_modality_folder_may_be_at_any_level(data, tmp_path, order):
+    for path in data.rglob("*.png"):
+        tree(tmp_path, f"{order.format(*path.relative_to(data).parts)}/{path.name}")
+    assert summary(read_dataset(tmp_path)) == summary(read_dataset(data))
+
+
+def test_a_path_that_is_not_utf8(data, run, cli, tmp_path):
+    root = shutil.copytree(data, tmp_path / os.fsdecode(b"caf\xe9"))
+    for folder in root.glob("test/*/0012"):
+        folder.rename(folder.with_name(os.fsdecode(b"0012\xe9")))
+    for command in (("data",), ("evaluate", run, "--data")):
+        assert json.loads(cli(*command, root, "--json").out) == json.loads(cli(*command, data, "--json").out)
+
+
 def test_market_layout_drops_junk_and_keeps_distractors(tmp_path):
     gallery = [f"bounding_box_test/{name}.jpg" for name in ("-1_c1s1_1_00", "0000_c2s1_1_00", "0007_c12s1_1_00")]
     dataset = read_dataset(
@@ -97,6 +153,7 @@ def test_market_layout_drops_junk_and_keeps_distractors(tmp_path):
         (["train/visible/a/notes.txt"], "holds no images"),
         (["visible/a/1.jpg", "test/visible/b/1.jpg"], "beside train"),
         (["train/visible/1.jpg"], "has no identity"),
+        (["train/1.jpg"], "has no identity"),
         (["train/visible/a/1.jpg", "train/night/a/1.jpg"], "not a modality"),
         (["bounding_box_train/holiday.jpg"], "holiday.jpg does not start"),
     ],

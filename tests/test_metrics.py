@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from hypothesis import assume, given
@@ -8,24 +6,34 @@ from hypothesis import strategies as st
 from reid_fast import ReidError
 from reid_fast.evaluation import metrics, rank_metrics, rerank
 from reid_fast.evaluation.rerank import reranked_distances
-from tests.helpers import SHARED, needs_real_data
 
 RULES = ("market", "sysu", "llcm", "regdb")
 
 
-@needs_real_data
+def generated_case():
+    """300 queries against 500 images of 80 people under six cameras. Some queries have no possible match."""
+    rng = np.random.RandomState(0)  # its numbers are the same in every version of NumPy
+    query_ids, gallery_ids = rng.randint(85, size=300), rng.randint(80, size=500)
+    query_cameras, gallery_cameras = rng.choice([3, 6], 300), rng.randint(1, 7, 500)
+    distances = rng.normal(size=(300, 500)) - 1.5 * (query_ids[:, None] == gallery_ids)
+    distances -= 0.8 * rng.normal(size=(300, 80))[:, gallery_ids]  # a look-alike's images come in a run
+    return distances, query_ids, gallery_ids, query_cameras, gallery_cameras
+
+
+# Ranks 1, 5, 10 and 20, mAP and mINP of `generated_case`, from torchreid's eval_market1501 (commit f8cd150, which has
+# no mINP) and from eval_sysu, eval_llcm and eval_regdb in the LLCM repository (DEEN/eval_metrics.py, commit 886e27c).
+PUBLIC_RESULTS = {
+    "market": [0.1601423, 0.4056939, 0.5088968, 0.6690391, 0.1371990],
+    "sysu": [0.1708185, 0.4555160, 0.6227758, 0.7686833, 0.1458221, 0.0501723],
+    "llcm": [0.1601423, 0.4234875, 0.5765125, 0.7366548, 0.1371990, 0.0485038],
+    "regdb": [0.1779359, 0.4412811, 0.5516014, 0.7010676, 0.1432011, 0.0486021],
+}
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_equal_to_the_public_evaluators(rule):
-    expected = json.loads((SHARED / "metrics" / "expected.json").read_text())[rule]
-    m = rank_metrics(**np.load(SHARED / "metrics" / f"{rule}.npz"), rule=rule)
-    got = {
-        "rank1": m.cmc[0],
-        "rank5": m.cmc[4],
-        "rank10": m.cmc[9],
-        "mean_ap": m.mean_ap,
-        "mean_inp": m.mean_inp,
-    }
-    assert {name: got[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+    m, expected = rank_metrics(*generated_case(), rule=rule), PUBLIC_RESULTS[rule]
+    assert [*m.cmc[[0, 4, 9, 19]], m.mean_ap, m.mean_inp][: len(expected)] == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(

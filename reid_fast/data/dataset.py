@@ -1,20 +1,31 @@
 """What a data set is, whatever its layout: training samples and test protocols."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Modality
 
 Rule = Literal["market", "sysu", "llcm", "regdb"]
+SPLITS = ("train", "test", "query", "gallery")
 
 _TEST_SHARE = 0.25  # of the identities, where a set comes with no split
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One image of one person.
+
+    Args:
+        path: The file.
+        identity: The person's label.
+        modality: `visible` or `infrared`.
+        camera: A number for its camera. Where cameras are unknown, each image has its own.
+    """
+
     path: Path
     identity: str
     modality: Modality
@@ -23,13 +34,21 @@ class Sample:
 
 @dataclass(frozen=True)
 class Trial:
+    """One ranking test: each image in `query` ranks the images in `gallery`."""
+
     query: Sequence[Sample]
     gallery: Sequence[Sample]
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """One way to test a model. Its result is the mean over its trials."""
+    """One way to test a model. Its result is the mean over its trials.
+
+    Args:
+        name: Shown beside its figures.
+        rule: Which gallery images each query's ranking leaves out, as for `rank_metrics`.
+        trials: Several where the gallery is drawn at random.
+    """
 
     name: str
     rule: Rule
@@ -38,13 +57,21 @@ class Protocol:
 
 @dataclass(frozen=True)
 class Dataset:
-    """The first protocol is the headline one; a set with no test images has none."""
+    """A data set as it was read.
+
+    Args:
+        root: The folder in which it was found.
+        layout: The name of its layout.
+        train: The training images.
+        protocols: The ways to test on it, with the headline one first. A set with no test images has none.
+        splits: How many divisions into training and test it comes with. RegDB has ten, each for a model of its own.
+    """
 
     root: Path
     layout: str
     train: Sequence[Sample]
     protocols: Sequence[Protocol]
-    splits: int = 1  # RegDB has ten, and each needs a model of its own
+    splits: int = 1
 
 
 def identities_of(samples: Sequence[Sample]) -> list[str]:
@@ -56,7 +83,7 @@ def modalities_of(samples: Sequence[Sample]) -> list[Modality]:
     return [modality for modality in MODALITIES if modality in present]
 
 
-def _lot(name: str, salt: str) -> float:
+def _hash_fraction(name: str, salt: str) -> float:
     """A number from 0 to 1 that depends on nothing but the name."""
     return int.from_bytes(hashlib.sha256(f"{salt}/{name!a}".encode()).digest()[:8], "big") / 2**64
 
@@ -65,29 +92,53 @@ def hold_out(samples: Sequence[Sample], share: float, salt: str) -> tuple[list[S
     """Split by identity into (kept, held out), the same way on every machine.
 
     Ranking takes two identities and so does training, so a set with fewer than four is kept whole.
+
+    Args:
+        samples: The images to split.
+        share: Of the identities, to hold out.
+        salt: Hashed with each name, so that splits for different purposes are independent.
     """
-    names = sorted(identities_of(samples), key=lambda name: _lot(name, salt))
-    count = min(max(round(share * len(names)), 2), len(names) - 2) if share and len(names) >= 4 else 0
+    names = sorted(identities_of(samples), key=lambda name: _hash_fraction(name, salt))
+    if not share or len(names) < 4:
+        return list(samples), []
+    count = min(max(round(share * len(names)), 2), len(names) - 2)
     held = set(names[:count])
     return [s for s in samples if s.identity not in held], [s for s in samples if s.identity in held]
 
 
-def split_off_test(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Each identity's own lot decides, so people who were trained on stay out of the test when the set grows."""
-    lots = [_lot(name, "test") for name in identities_of(samples)]
-    return hold_out(samples, max(sum(lot < _TEST_SHARE for lot in lots), 1) / max(len(lots), 1), "test")
+def _split_off_test(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Split into (train, test) by each name's hash, so that nobody who was trained on is tested once the set grows."""
+    names = identities_of(samples)
+    tested = sum(_hash_fraction(name, "test") < _TEST_SHARE for name in names)
+    return hold_out(samples, max(tested, 1) / max(len(names), 1), "test")
 
 
-def marked(protocols: Sequence[Protocol], caveat: str) -> list[Protocol]:
-    """A caveat goes into the protocols' names, so that it stays with every figure."""
+def from_splits(root: Path, layout: str, splits: Mapping[str | None, Sequence[Sample]]) -> Dataset:
+    """The data set of a user's own images.
+
+    Args:
+        root: Where they were found.
+        layout: The name of their layout.
+        splits: The images under any of the names in `SPLITS`; or all under None, to have a test split made.
+    """
+    train, test, query, gallery = (splits.get(name, []) for name in SPLITS)
+    if None in splits:
+        train, test = _split_off_test(splits[None])
+    if test and (query or gallery):
+        raise ReidError(f"{root} mixes the split test with query and gallery. Use either one or the other two.")
+    if query or gallery:
+        protocols = [Protocol("listed queries", "market", [Trial(query, gallery)])]
+    else:
+        protocols = protocols_among(test)
+    tested = set(identities_of([*test, *query, *gallery]))
+    shared = len(tested.intersection(identities_of(train)))  # a caveat, not an error: numbering may just start again
+    caveat = f"{shared} of {len(tested)} test identities are also named in training" if shared else ""
+    return Dataset(root, layout, train, with_caveat(protocols, caveat))
+
+
+def with_caveat(protocols: Sequence[Protocol], caveat: str) -> list[Protocol]:
+    """The protocols with a caveat, if there is one, in their names, so that it stays with every figure."""
     return [replace(p, name=f"{p.name} ({caveat})") if caveat else p for p in protocols]
-
-
-def overlap(train: Sequence[Sample], protocols: Sequence[Protocol]) -> str:
-    """The caveat for test identities that may have been trained on: their numbering may just start again."""
-    tested = {s.identity for p in protocols for s in (*p.trials[0].query, *p.trials[0].gallery)}
-    shared = len(tested.intersection(identities_of(train)))
-    return f"{shared} of {len(tested)} test identities are also named in training" if shared else ""
 
 
 def protocols_among(samples: Sequence[Sample]) -> list[Protocol]:

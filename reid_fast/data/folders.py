@@ -33,6 +33,7 @@ MODALITY_FOLDERS: dict[str, Modality] = {
 
 
 def entries(folder: Path) -> list[Path]:
+    """What a folder holds, in the same order on every system, without hidden files."""
     names = (path.name for path in folder.iterdir())
     ordered = sorted(names, key=lambda name: (name.lower(), name))
     return [folder / name for name in ordered if not name.startswith(".") and name != "__MACOSX"]
@@ -52,7 +53,7 @@ def images_in(folder: Path) -> list[Path]:
 
 
 def images_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """Images at any depth, in a fixed order. Links are followed, except back up the tree."""
+    """Images at any depth, in a fixed order. Links are followed, except to the folders `above`, which would loop."""
     real = folder.resolve()
     if real in above:
         return []
@@ -65,40 +66,50 @@ def fold_name(name: str) -> str:
 
 
 def fold_label(label: str) -> str:
-    """The same for an identity or a camera. Spreadsheets turn 0007 into 7 or 7.0, and all three are one."""
+    """`fold_name` for an identity or a camera. Spreadsheets turn 0007 into 7 or 7.0, and all three are one."""
     number = re.fullmatch(r"'?0*(\d+)(?:[.,]00?)?", label.strip())
     return number[1].zfill(4) if number else fold_name(label)
 
 
 class Locator:
-    """Finds the files that an index names. Each folder is listed at most once."""
+    """Finds the files that a list names, with either slash and in any letter case. No folder is listed twice.
+
+    Args:
+        root: The folder to which the names are relative.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self._listings: dict[Path, dict[str, str]] = {}
 
     def find(self, name: str) -> Path | None:
+        """The file or folder with this relative path, or None."""
         relative = Path(name.strip().replace("\\", "/"))
         if (self.root / relative).exists():
             return self.root / relative
         path = self.root
         for part in relative.parts:
-            if not (path / part).exists():
-                if path not in self._listings:
-                    self._listings[path] = {fold_name(p.name): p.name for p in path.iterdir()} if path.is_dir() else {}
-                if (part := self._listings[path].get(fold_name(part), "")) == "":
-                    return None
-            path /= part
+            on_disk = part if (path / part).exists() else self._listing(path).get(fold_name(part))
+            if on_disk is None:
+                return None
+            path /= on_disk
         return path
 
+    def _listing(self, folder: Path) -> dict[str, str]:
+        if folder not in self._listings:
+            names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+            self._listings[folder] = {fold_name(name): name for name in names}
+        return self._listings[folder]
+
     def require(self, name: str, named_by: str = "") -> Path:
+        """As `find`, but a missing file is an error, which says that `named_by` asked for it."""
         if path := self.find(name):
             return path
         where = f", which {named_by} names" if named_by else ""
         raise ReidError(f"{self.root} has no {name}{where}. Restore it, or unpack the data set again.")
 
     def identities(self, name: str) -> list[int]:
-        """A list of numbers, such as 6,10,17."""
+        """The identities in a file of numbers, such as 6,10,17."""
         path = self.require(name)
         words = re.findall(r"[^\s,;]+", read_text(path))
         if not words or not all(word.isdecimal() for word in words):
@@ -106,7 +117,7 @@ class Locator:
         return sorted(set(map(int, words)))
 
     def labelled(self, name: str) -> list[tuple[Path, int]]:
-        """Lines of a path, then a number."""
+        """The images and labels in a file whose lines each have a path and then a number."""
         index, rows = self.require(name), []
         for number, line in enumerate(read_text(index).splitlines(), 1):
             if fields := re.fullmatch(r"(.*\S)\s+(\d+)\s*", line):

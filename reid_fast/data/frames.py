@@ -13,18 +13,26 @@ from reid_fast.data.preprocess import MAX_PIXELS, as_pixels
 
 @dataclass(frozen=True)
 class DeviceFrame:
-    """A frame in GPU memory, as `__cuda_array_interface__` describes it."""
+    """A frame in GPU memory, as `__cuda_array_interface__` describes it.
+
+    Args:
+        pointer: The device address of its first element.
+        shape: HxW or HxWx3.
+        steps: The strides, in elements.
+        dtype: uint8 or uint16.
+    """
 
     pointer: int
     shape: tuple[int, ...]
-    steps: tuple[int, ...]  # the strides, in elements
+    steps: tuple[int, ...]
     dtype: np.dtype[Any]
 
     @classmethod
     def of(cls, array: Any) -> "DeviceFrame":
         interface = array.__cuda_array_interface__
         shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
-        if dtype not in (np.uint8, np.uint16) or len(shape) < 2 or shape[2:] not in ((), (1,), (3,)) or not all(shape):
+        is_picture = len(shape) >= 2 and shape[2:] in ((), (1,), (3,)) and 0 not in shape
+        if not is_picture or dtype not in (np.uint8, np.uint16):
             raise ReidError(f"A frame on the GPU is {dtype} {shape}. Pass HxWx3 or HxW, in uint8 or uint16.")
         if shape[0] * shape[1] > MAX_PIXELS:
             raise ReidError(f"A frame on the GPU has more than {MAX_PIXELS:,} pixels. Pass a part of it.")
@@ -42,6 +50,7 @@ Frame = Pixels | DeviceFrame
 
 
 def as_frame(frame: Any, color: Color) -> tuple[Frame, Color]:
+    """A checked frame, left on the GPU if it is there, with its channel order."""
     if isinstance(frame, DeviceFrame):
         return frame, color
     return (DeviceFrame.of(frame), color) if hasattr(frame, "__cuda_array_interface__") else as_pixels(frame, color)
@@ -82,7 +91,7 @@ def _as_numbers(values: Any, what: str) -> NDArray[np.float64]:
 
 
 def clip_boxes(boxes: Any, height: int, width: int) -> tuple[Rects, NDArray[np.bool_]]:
-    """The whole pixels that each box touches, for the boxes that touch any, and which those are."""
+    """The boxes rounded outwards and clipped to the frame, without those that miss it; and a mask of the ones kept."""
     corners = np.clip(as_boxes(boxes), 0, [width, height, width, height])
     inside = (corners[:, 2] > corners[:, 0]) & (corners[:, 3] > corners[:, 1])  # false for NaN too
     starts = np.floor(corners[inside, :2])
@@ -96,7 +105,12 @@ def used_region(frame: Pixels, rects: Rects) -> tuple[Pixels, Rects]:
 
 
 def crop_layout(steps: tuple[int, ...], modality: Modality, color: Color) -> tuple[int, ...]:
-    """The crop kernels' `row`, `column`, `red`, `channel` and `grey` for a frame with these strides, in elements."""
+    """The crop kernels' `row`, `column`, `red`, `channel` and `grey` for a frame with these strides, in elements.
+
+    Those are the steps to the next row and column, the offset of red in a pixel, the step from red to green and on to
+    blue, and 0 to keep the colours, 1 to make them grey or 2 to invert that too.
+    """
     row, column, channel = (*steps, 0)[:3]
-    red, step = (2 * channel, -channel) if color == "bgr" else (0, channel)
-    return row, column, red, step, 2 if color == "black-hot" else int(modality == "infrared")
+    red, to_green = (2 * channel, -channel) if color == "bgr" else (0, channel)
+    grey = 2 if color == "black-hot" else int(modality == "infrared")
+    return row, column, red, to_green, grey

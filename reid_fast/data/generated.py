@@ -20,13 +20,14 @@ _HEIGHT, _WIDTH = 128, 64
 _PATTERNS = 6
 
 CLIP_SIZE = (480, 768)
-_PERSON = (128, 64)
-_SWAY = 24
+_SWAY = 24  # how far the camera moves, in pixels
 _FRAMES_PER_PICTURE = 4
 
 
 @dataclass(frozen=True)
 class Appearance:
+    """What stays the same in every drawing of one identity. Lengths are in pixels."""
+
     shoulders: float
     waist: float
     leg_width: float
@@ -91,7 +92,15 @@ def _weave(pattern: int, x: Pixels, y: Pixels) -> Pixels:
 
 
 def write_generated(root: Path, train: int = 120, test: int = 40, images: int = 8, seed: int = 0) -> Path:
-    """Write that many identities, with `images` pictures per modality each, in the own-data layout."""
+    """Write a generated set in the own-data layout.
+
+    Args:
+        root: The folder to make.
+        train: The number of training identities.
+        test: The number of test identities.
+        images: The number of pictures of each identity in each modality.
+        seed: The same seed gives the same pictures.
+    """
     rng = np.random.default_rng(seed)
     with staged(root) as draft:
         for identity in range(train + test):
@@ -112,24 +121,32 @@ def generated_set() -> Path:
 def generated_clip(
     people: Sequence[Sequence[Pixels]], modality: Modality, frames: int
 ) -> Iterator[tuple[Pixels, Pixels, list[int]]]:
-    """Each frame, its boxes, and whose they are. Everyone walks to and fro in one of three lanes, out of the
-    picture at either end, showing each of their crops in turn."""
-    rng, (height, width) = np.random.default_rng(0), CLIP_SIZE
+    """Each frame of a clip under a swaying camera, its boxes, and the index of the person in each box.
+
+    Everyone walks to and fro in one of three lanes, out of the picture at either end, showing their crops in turn.
+
+    Args:
+        people: Each person's crops.
+        modality: Of the crops.
+        frames: The clip's length.
+    """
+    rng = np.random.default_rng(0)
+    height, width = CLIP_SIZE
     full = width + 2 * _SWAY, height + 2 * _SWAY
     ground = sum(cv2.resize(rng.random((n, 2 * n), np.float32), full, interpolation=cv2.INTER_CUBIC) for n in (4, 30))
     tint = (55, 75, 45) if modality == "visible" else (25, 25, 25)
     ground = np.clip(np.multiply.outer(ground + 0.4, tint), 0, 255).astype(np.uint8)
-    crops = [[preprocess(crop, _PERSON, modality) for crop in own] for own in people]
-    course, speeds = width + 4 * _PERSON[1], rng.uniform(4, 7, len(people))
+    crops = [[preprocess(crop, (_HEIGHT, _WIDTH), modality) for crop in own] for own in people]
+    course, speeds = width + 4 * _WIDTH, rng.uniform(4, 7, len(people))
     starts = rng.uniform(0.15, 0.85, len(people)) + np.arange(len(people)) % 2
     for frame in range(frames):
         left, top = np.rint(_SWAY * (1 + np.sin(frame / np.array([11, 17])))).astype(int)
         scene, boxes, shown = ground.copy(), [], []
         for person, own in enumerate(crops):
-            x = round(course * abs((starts[person] + frame * speeds[person] / course) % 2 - 1)) - 2 * _PERSON[1]
-            y = 2 * _SWAY + 20 + person % 3 * (_PERSON[0] + 14)
-            if left <= x <= left + width - _PERSON[1]:
-                scene[y : y + _PERSON[0], x : x + _PERSON[1]] = own[frame // _FRAMES_PER_PICTURE % len(own)]
-                boxes.append((x - left, y - top, x - left + _PERSON[1], y - top + _PERSON[0]))
+            x = round(course * abs((starts[person] + frame * speeds[person] / course) % 2 - 1)) - 2 * _WIDTH
+            y = 2 * _SWAY + 20 + person % 3 * (_HEIGHT + 14)
+            if left <= x <= left + width - _WIDTH:
+                scene[y : y + _HEIGHT, x : x + _WIDTH] = own[frame // _FRAMES_PER_PICTURE % len(own)]
+                boxes.append((x - left, y - top, x - left + _WIDTH, y - top + _HEIGHT))
                 shown.append(person)
         yield scene[top : top + height, left : left + width].copy(), np.array(boxes, float).reshape(-1, 4), shown

@@ -39,6 +39,7 @@ class Scores:
 
 
 def embed_samples(model: Embedder, samples: Sequence[Sample], color: Color = "rgb") -> Vectors:
+    """A row for each sample, with progress shown. `color` is as for `Embedder.embed`."""
     vectors = np.empty((len(samples), model.dimension), np.float32)
     with progress("Embedding", len(samples)) as report:
         for start in range(0, len(samples), _IMAGES_PER_UPDATE):
@@ -50,22 +51,29 @@ def embed_samples(model: Embedder, samples: Sequence[Sample], color: Color = "rg
 
 def samples_of(protocols: Sequence[Protocol]) -> list[Sample]:
     """Every image that the protocols use, once."""
-    return list(dict.fromkeys(sample for side in _sides(protocols).values() for sample in side))
+    return list(dict.fromkeys(sample for images in _image_lists(protocols).values() for sample in images))
 
 
-def _sides(protocols: Sequence[Protocol]) -> dict[int, Sequence[Sample]]:
+def _image_lists(protocols: Sequence[Protocol]) -> dict[int, Sequence[Sample]]:
     """The query and gallery lists by `id`. Trials share their query list, which is then handled once."""
-    return {id(side): side for protocol in protocols for t in protocol.trials for side in (t.query, t.gallery)}
+    return {id(images): images for protocol in protocols for t in protocol.trials for images in (t.query, t.gallery)}
 
 
 def evaluate(model: Embedder, protocols: Sequence[Protocol], rerank: bool = False) -> list[Scores]:
-    """Each protocol's scores and then, with `rerank`, each one's again after re-ranking."""
+    """The scores of each protocol.
+
+    Args:
+        model: A loaded run or bundle.
+        protocols: Those of a data set, or some of them.
+        rerank: Follow the scores with each protocol's again, after k-reciprocal re-ranking.
+    """
     require_matchable(protocols)
     vectors = embed_samples(model, samples_of(protocols))
     return score(protocols, vectors) + (score(protocols, vectors, rerank=True) if rerank else [])
 
 
 def require_matchable(protocols: Sequence[Protocol]) -> None:
+    """Refuse protocols that cannot be scored, before time is spent on embedding."""
     if not protocols:
         raise ReidError("The data set has no test images. Add a test folder with identities not trained on.")
     if not all(map(matchable, protocols)):
@@ -73,7 +81,7 @@ def require_matchable(protocols: Sequence[Protocol]) -> None:
 
 
 def matchable(protocol: Protocol) -> bool:
-    """Whether any query has a possible match, known before anything is embedded."""
+    """Whether any query has a possible match, gallery_vectors before anything is embedded."""
     trial = protocol.trials[0]
     cameras = defaultdict(set)
     for sample in trial.gallery:
@@ -82,7 +90,9 @@ def matchable(protocol: Protocol) -> bool:
     return any(any_camera or camera != query.camera for query in trial.query for camera in cameras[query.identity])
 
 
-class _Side(NamedTuple):
+class _Labels(NamedTuple):
+    """A query list or a gallery as arrays: each image's row in the embeddings, its identity and its camera."""
+
     rows: NDArray[np.intp]
     identities: NDArray[np.intp]
     cameras: NDArray[np.intp]
@@ -92,18 +102,19 @@ def score(protocols: Sequence[Protocol], vectors: Vectors, rerank: bool = False)
     """Score embeddings that are in the order of `samples_of(protocols)`."""
     row_of: dict[Sample, int] = {}
     code_of: dict[str, int] = {}
-    sides = {
-        key: _Side(
-            np.array([row_of.setdefault(sample, len(row_of)) for sample in side], np.intp),
-            np.array([code_of.setdefault(sample.identity, len(code_of)) for sample in side], np.intp),
-            np.array([sample.camera for sample in side], np.intp),
+    labels_of = {
+        key: _Labels(
+            np.array([row_of.setdefault(sample, len(row_of)) for sample in images], np.intp),
+            np.array([code_of.setdefault(sample.identity, len(code_of)) for sample in images], np.intp),
+            np.array([sample.camera for sample in images], np.intp),
         )
-        for key, side in _sides(protocols).items()
+        for key, images in _image_lists(protocols).items()
     }
     results = []
     for protocol in protocols:
         trials = []
-        for query, gallery in ((sides[id(t.query)], sides[id(t.gallery)]) for t in protocol.trials):
+        for trial in protocol.trials:
+            query, gallery = labels_of[id(trial.query)], labels_of[id(trial.gallery)]
             blocks = (_reranked if rerank else _distances)(vectors, query.rows, gallery.rows)
             labels = query.identities, gallery.identities, query.cameras, gallery.cameras
             trials.append(rank_blocks(blocks, *labels, protocol.rule))
@@ -115,19 +126,20 @@ def score(protocols: Sequence[Protocol], vectors: Vectors, rerank: bool = False)
 
 
 def _take(vectors: Vectors, rows: NDArray[np.intp]) -> Vectors:
-    """Consecutive rows, as those of a large gallery are, need no copy."""
+    """`vectors[rows]`, without a copy where the rows are consecutive, as those of a large gallery are."""
     return vectors[rows[0] : rows[-1] + 1] if (np.diff(rows) == 1).all() else vectors[rows]
 
 
 def _distances(vectors: Vectors, query: NDArray[np.intp], gallery: NDArray[np.intp]) -> Iterator[Vectors]:
-    known, block = _take(vectors, gallery), max(_DISTANCES_PER_BLOCK // len(gallery), 1)
+    gallery_vectors = _take(vectors, gallery)
+    block = max(_DISTANCES_PER_BLOCK // len(gallery), 1)
     for start in range(0, len(query), block):
-        similarities = _take(vectors, query[start : start + block]) @ known.T
+        similarities = _take(vectors, query[start : start + block]) @ gallery_vectors.T
         yield np.negative(similarities, out=similarities)
 
 
 def _reranked(vectors: Vectors, query: NDArray[np.intp], gallery: NDArray[np.intp]) -> Iterator[Vectors]:
-    """Only the trial's own images are neighbours."""
+    """Re-ranked distances, for which only this trial's images serve as neighbours."""
     from reid_fast.evaluation.rerank import reranked_distances
 
     used, rows = np.unique(np.concatenate([query, gallery]), return_inverse=True)

@@ -15,9 +15,19 @@ _VALUES_PER_BLOCK = 1 << 23
 def reranked_distances(
     vectors: Vectors, query: NDArray[Any], gallery: NDArray[Any], k1: int = 20, k2: int = 6, blend: float = 0.3
 ) -> Iterator[Vectors]:
-    """Blocks of the distances between rows `query` and rows `gallery` of unit vectors, all of which are neighbours."""
+    """The (query, gallery) matrix of re-ranked distances, some rows at a time.
+
+    Args:
+        vectors: Unit vectors, all of which serve as neighbours.
+        query: The rows of `vectors` that are queries.
+        gallery: The rows that are the gallery.
+        k1: The size of the neighbourhood in which neighbours have to be reciprocal.
+        k2: The number of neighbours whose encodings are averaged (local query expansion).
+        blend: The paper's lambda: the weight of the original distance against the Jaccard distance.
+    """
     nearest, farthest = _neighbours(vectors, min(k1 + 1, len(vectors)))
-    wide, narrow = _reciprocal(nearest), _reciprocal(nearest[:, : round(k1 / 2) + 1])
+    wide = _reciprocal(nearest)  # the paper's R(p, k1)
+    narrow = _reciprocal(nearest[:, : round(k1 / 2) + 1])  # R(q, k1 / 2)
 
     # A reciprocal neighbour brings its own narrow set along if over two thirds of that set are shared.
     shared = (wide @ narrow.T).multiply(wide).tocsr()
@@ -30,10 +40,12 @@ def reranked_distances(
     encoding = sparse.csr_array((weights / np.bincount(rows, weights)[rows], (rows, columns)), shape=wide.shape)
     encoding = _as_matrix(nearest[:, :k2]) @ encoding / nearest[:, :k2].shape[1]
 
-    by_column, known = encoding[gallery].tocsc(), vectors[gallery]
+    # The Jaccard distance needs only the columns in which the query's encoding is not zero.
+    by_column = encoding[gallery].tocsc()
+    gallery_vectors = vectors[gallery]
     block = max(_VALUES_PER_BLOCK // len(gallery), 1)
     for part in (query[start : start + block] for start in range(0, len(query), block)):
-        distances = blend * (2 - 2 * vectors[part] @ known.T) / farthest[part, None]
+        distances = blend * (2 - 2 * vectors[part] @ gallery_vectors.T) / farthest[part, None]
         for out, row in zip(distances, part, strict=True):
             own = slice(encoding.indptr[row], encoding.indptr[row + 1])
             theirs = by_column[:, encoding.indices[own]]
@@ -57,6 +69,7 @@ def _neighbours(vectors: Vectors, count: int) -> tuple[NDArray[Any], Vectors]:
 
 
 def _as_matrix(nearest: NDArray[Any]) -> Any:
+    """A sparse square matrix with a one for each row's neighbours."""
     count, k = nearest.shape
     starts = np.arange(0, count * k + 1, k)
     return sparse.csr_array((np.ones(count * k, np.float32), nearest.flatten(), starts), shape=(count, count))

@@ -23,12 +23,16 @@ _PAPER, _INK, _FAINT, _RIGHT, _WRONG = "#ffffff", "#1b1f24", "#66707a", "#1a7f37
 
 @dataclass(frozen=True)
 class RankedImage:
+    """A gallery image, and the cosine between it and the query."""
+
     path: Path
-    score: float  # the cosine
+    score: float
 
 
 @dataclass(frozen=True)
-class Result:
+class QueryResult:
+    """A query image and its nearest gallery images, best first."""
+
     query: Path
     matches: list[RankedImage]
 
@@ -53,28 +57,40 @@ def labelled_by_folder(folder: Path) -> Iterator[tuple[Path, Modality | None]]:
 
 
 def gallery_samples(model: Embedder, folder: Path, modality: Modality | None) -> list[Sample]:
+    """The images under `folder`, in the `modality` given, or else in the one that their folders name."""
     return [
         as_sample(model, path, modality or label, "--gallery-modality") for path, label in labelled_by_folder(folder)
     ]
 
 
 def as_sample(model: Embedder, path: Path, modality: Modality | None, option: str) -> Sample:
+    """An image of an unknown person. `modality` and `option` are as for `Embedder.modality_of`."""
     return Sample(path, identity="", modality=model.modality_of([path], modality, option), camera=0)
 
 
 def search(
     model: Embedder, queries: Sequence[Sample], gallery: Sequence[Sample], top: int, color: Color = "rgb"
-) -> list[Result]:
+) -> list[QueryResult]:
+    """Rank the gallery for each query.
+
+    Args:
+        model: A loaded run or bundle.
+        queries: The images to look for.
+        gallery: The images to look among.
+        top: How many to keep for each query.
+        color: `black-hot` if the queries are thermal pictures in which hot is dark.
+    """
     query_vectors, gallery_vectors = embed_samples(model, queries, color), embed_samples(model, gallery)
     results = []
     for query, vector in zip(queries, query_vectors, strict=True):
         scores = gallery_vectors @ vector
         best = np.argsort(-scores, kind="stable")[:top]
-        results.append(Result(query.path, [RankedImage(gallery[row].path, float(scores[row])) for row in best]))
+        results.append(QueryResult(query.path, [RankedImage(gallery[row].path, float(scores[row])) for row in best]))
     return results
 
 
 def check_sheet(path: Path, queries: Sequence[Sample], gallery: Sequence[Sample], top: int) -> None:
+    """Refuse a sheet that `draw_sheet` could not write, before time is spent on the search."""
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise ReidError(f"A sheet cannot be saved as {path.name}. End the name with .png or .jpg.")
     if len(queries) * (min(top, len(gallery)) + 1) > MAX_TILES:
@@ -82,9 +98,16 @@ def check_sheet(path: Path, queries: Sequence[Sample], gallery: Sequence[Sample]
 
 
 def draw_sheet(
-    results: Sequence[Result], path: Path, identities: dict[Path, str] | None = None, overwrite: bool = False
+    results: Sequence[QueryResult], path: Path, identities: dict[Path, str] | None = None, overwrite: bool = False
 ) -> None:
-    """With `identities`, each match is framed and marked as right or wrong."""
+    """Draw a row for each query, with its matches from best to worst.
+
+    Args:
+        results: What `search` gave.
+        path: The PNG or JPEG file to write.
+        identities: Who is in each image. With it, each match is framed and marked as right or wrong.
+        overwrite: Whether an existing file may be replaced.
+    """
     columns = 1 + max(len(result.matches) for result in results)
     row_height = _HEIGHT + 3 * _LINE + 2 * _GAP
     sheet = Image.new("RGB", (columns * (_WIDTH + _GAP) + 4 * _GAP, len(results) * row_height + _GAP), _PAPER)

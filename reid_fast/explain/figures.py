@@ -23,6 +23,7 @@ def _label(sample: Sample) -> str:
 
 
 def _show(axes: Any, sample: Sample, size: Size, heat: Pixels | None = None, low: float = 0, high: float = 1) -> Any:
+    """Draw a sample, in grey under `heat` if that is given. `low` and `high` are the ends of the heat's scale."""
     picture = preprocess(sample.path, size, sample.modality)
     extent = (0, size[1], size[0], 0)
     axes.set(xticks=[], yticks=[])
@@ -51,6 +52,7 @@ def heat_maps(samples: Sequence[Sample], heat: Sequence[dict[str, Pixels]], size
 
 
 def embedding_plot(samples: Sequence[Sample], vectors: Vectors) -> Figure:
+    """The samples' vectors in two dimensions, by t-SNE."""
     points = TSNE(
         perplexity=min(30, (len(samples) - 1) / 3), metric="cosine", init="random", random_state=0
     ).fit_transform(vectors)
@@ -101,6 +103,7 @@ def pixel_alignment(pair: Sequence[Sample], cosines: Sequence[Pixels], size: Siz
 
 
 def cmc_curves(results: Sequence[Scores]) -> Figure:
+    """A curve for each protocol, from rank 1 to 20."""
     figure = Figure(figsize=(8, 5 + 0.2 * len(results)), layout="constrained")
     axes = figure.subplots()
     for scores in results:

@@ -1,5 +1,6 @@
 """Choosing the test images to draw, and writing the pictures."""
 
+import math
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -16,7 +17,14 @@ _PEOPLE_IN_HEAT_MAPS, _PEOPLE_PLOTTED, _IMAGES_PER_PERSON = 4, 10, 40
 
 
 def write_pictures(model: Reference, dataset: Dataset, folder: Path, overwrite: bool = False) -> list[Path]:
-    """The people drawn are the first by name, not the best matched."""
+    """Write the `PICTURES`, and return their paths. The people drawn are the first by name, not the best matched.
+
+    Args:
+        model: The PyTorch network.
+        dataset: Its first protocol supplies the images.
+        folder: Where the pictures go.
+        overwrite: Whether existing pictures may be replaced.
+    """
     require_matchable(dataset.protocols)
     samples = samples_of(dataset.protocols)
     vectors = embed_samples(model, samples)
@@ -30,16 +38,16 @@ def write_pictures(model: Reference, dataset: Dataset, folder: Path, overwrite: 
             pairs.append((query, match))
         if len(pairs) == _PEOPLE_PLOTTED:
             break
-    directed = [step for a, b in pairs[:_PEOPLE_IN_HEAT_MAPS] for step in ((a, b), (b, a))]
-    heat = [grad_cam(model, sample, vectors[row_of[other]]) for sample, other in directed]
+    both_ways = [ordered for pair in pairs[:_PEOPLE_IN_HEAT_MAPS] for ordered in (pair, pair[::-1])]
+    heat = [grad_cam(model, sample, vectors[row_of[partner]]) for sample, partner in both_ways]
     plotted = []
     for query, _ in pairs:
         own = [sample for sample in samples if sample.identity == query.identity]
-        plotted += own[:: -(-len(own) // _IMAGES_PER_PERSON)]
+        plotted += own[:: math.ceil(len(own) / _IMAGES_PER_PERSON)]
 
-    with rc_context({"text.parse_math": False}):  # identities are users' text
+    with rc_context({"text.parse_math": False}):  # a $ in an identity's name is no formula
         drawn = (
-            figures.heat_maps([sample for sample, _ in directed], heat, model.size),
+            figures.heat_maps([sample for sample, _ in both_ways], heat, model.size),
             figures.embedding_plot(plotted, vectors[[row_of[sample] for sample in plotted]]),
             figures.pixel_alignment(pairs[0], [pixel_cosines(model, p) for p in pairs], model.size),
             figures.cmc_curves(score(dataset.protocols, vectors)),

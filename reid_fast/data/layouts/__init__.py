@@ -12,14 +12,19 @@ from reid_fast.data.layouts.visible_infrared import read_llcm, read_regdb, read_
 _READERS = (read_sysu, read_regdb, read_llcm, read_market, read_prai, envi.read, table.read, own.read)
 _MAX_WRAPPING_FOLDERS = 3
 _EXPECTED = (
-    "Arrange the crops as [train|test]/{visible,infrared}/<identity>/*.jpg, list them in a CSV file "
-    "with the columns path, identity and modality, or unpack "
+    "Arrange the crops as train/<identity>/*.jpg or [train|test]/{visible,infrared}/<identity>/*.jpg, "
+    "list them in a CSV file with the columns path, identity and modality, or unpack "
     "SYSU-MM01, RegDB, LLCM, Market-1501, PRAI-1581 or Matiwan Village there."
 )
 
 
 def read_dataset(root: Path, trial: int = 1) -> Dataset:
-    """Read a folder or a CSV list. `trial` picks one of RegDB's splits; other sets have only one."""
+    """Read a data set in any known layout.
+
+    Args:
+        root: Its folder, a folder that wraps that one, or a CSV list.
+        trial: Which of RegDB's ten splits to read. Other sets have only one.
+    """
     if root.suffix.lower() in table.SUFFIXES and root.is_file():
         dataset = table.read_list(root)
     elif root.is_dir():

@@ -14,15 +14,15 @@ from PIL import Image
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import cached_folder, staged
 from reid_fast.core.types import Pixels
-from reid_fast.data.dataset import Dataset, marked, protocols_among
+from reid_fast.data.dataset import Dataset, protocols_among, with_caveat
 from reid_fast.data.folders import Locator, entries
 from reid_fast.data.layouts import own
 from reid_fast.data.preprocess import stretch
 
 BLOCK = 92
-_MIN_PURITY = 0.75
+_MIN_PURITY = 0.75  # the share of a block that its class has to fill
 _RGB_NANOMETRES = (640, 550, 470)
-_ASSUMED_RANGE = (400, 1000)
+_ASSUMED_RANGE = (400, 1000)  # nanometres, where the header gives no wavelengths
 
 
 def read(root: Path, trial: int) -> Dataset | None:
@@ -30,7 +30,8 @@ def read(root: Path, trial: int) -> Dataset | None:
     if not headers:
         return None
     images = [open_envi(header) for header in headers]
-    cubes, maps = [i for i in images if i.nbands >= 3], [i for i in images if i.nbands == 1]
+    cubes = [image for image in images if image.nbands >= 3]
+    maps = [image for image in images if image.nbands == 1]
     if len(cubes) != 1 or len(maps) != 1:
         raise ReidError(
             f"{root} has {len(cubes)} ENVI cubes and {len(maps)} label maps. Keep exactly one of each there: "
@@ -41,11 +42,13 @@ def read(root: Path, trial: int) -> Dataset | None:
     files = [path.resolve() for path in (*headers, *(Path(image.filename) for image in images))]
     key = hashlib.sha256(repr([(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]).encode())
     blocks = cached_folder(f"blocks-{key.hexdigest()[:16]}", lambda folder: _cut(cubes[0], maps[0], folder))
-    train, test = (own.samples_in(path) if path.is_dir() else [] for path in (blocks / "train", blocks / "test"))
-    return Dataset(blocks, "envi", train, marked(protocols_among(test), "known classes, separate areas"))
+    splits = own.read_splits(blocks) or {}
+    train, test = splits.get("train", []), splits.get("test", [])
+    return Dataset(blocks, "envi", train, with_caveat(protocols_among(test), "known classes, separate areas"))
 
 
 def open_envi(header: Path) -> Any:
+    """The image that a header describes. `spectral` is an extra, so it is imported only here."""
     from spectral import SpyException
     from spectral.io import envi
 

@@ -10,21 +10,29 @@ from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial
 from reid_fast.data.folders import Locator, images_in, subfolder
 
 _NAME = re.compile(r"(-1|\d+)_c?(\d+)", re.IGNORECASE)
-_JUNK = -1
+_JUNK = -1  # the identity of false detections
 
 _QUERY, _GALLERY = 0, 1
 
 
 def read_market(root: Path, trial: int) -> Dataset | None:
+    """Three flat folders. PRAI-1581 is often arranged so too."""
     folders = [subfolder(root, name) for name in ("bounding_box_train", "query", "bounding_box_test")]
-    if not (folders[0] or folders[2]):
+    train_folder, _, gallery_folder = folders
+    if not (train_folder or gallery_folder):
         return None
-    train, query, gallery = (named_samples(images_in(folder)) if folder else [] for folder in folders)
+    train, query, gallery = (_named_samples(images_in(folder)) if folder else [] for folder in folders)
     protocols = [Protocol("Market-1501, single query", "market", [Trial(query, gallery)])]
     return Dataset(root, "market1501", train, protocols if query or gallery else [])
 
 
-def named_samples(paths: list[Path]) -> list[Sample]:
+def camera_in_name(path: Path) -> int | None:
+    """The camera of a file that is named like 0002_c1s1_000451_03.jpg."""
+    name = re.match(r"(?:-1|\d+)_c(\d+)", path.name, re.IGNORECASE)
+    return int(name[1]) if name else None
+
+
+def _named_samples(paths: list[Path]) -> list[Sample]:
     samples = []
     for path in paths:
         name = _NAME.match(path.name)
@@ -39,13 +47,14 @@ def named_samples(paths: list[Path]) -> list[Sample]:
 
 
 class _DataOnly(pickle.Unpickler):
-    """A pickle runs code only through what it imports."""
+    """A pickle can run code only through what it imports, and this one may import nothing."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks to import {module}.{name}")
 
 
 def read_prai(root: Path, trial: int) -> Dataset | None:
+    """images/, with the file names of each split in partitions.pkl."""
     files = Locator(root)
     index = files.find("partitions.pkl")
     if not index:
@@ -54,11 +63,14 @@ def read_prai(root: Path, trial: int) -> Dataset | None:
         with index.open("rb") as file:
             partitions: Any = _DataOnly(file, encoding="latin1").load()
         tested = list(zip(partitions["test_im_names"], partitions["test_marks"], strict=True))
-        names = [partitions["trainval_im_names"], *([n for n, m in tested if m == mark] for mark in (_QUERY, _GALLERY))]
+        queries = [name for name, mark in tested if mark == _QUERY]
+        gallery_names = [name for name, mark in tested if mark == _GALLERY]
+        names = [partitions["trainval_im_names"], queries, gallery_names]
     except (pickle.UnpicklingError, EOFError, KeyError, TypeError, ValueError) as error:
         raise ReidError(
             f"{index} cannot be used ({error}). It has to hold plain lists named trainval_im_names, "
             "test_im_names and test_marks; or arrange the images as Market-1501 does."
         ) from error
-    train, query, gallery = (named_samples([files.require(f"images/{n}", index.name) for n in part]) for part in names)
+    paths = [[files.require(f"images/{name}", index.name) for name in split] for split in names]
+    train, query, gallery = map(_named_samples, paths)
     return Dataset(root, "prai-1581", train, [Protocol("PRAI-1581", "market", [Trial(query, gallery)])])

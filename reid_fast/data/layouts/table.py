@@ -5,19 +5,20 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from reid_fast.core.errors import ReidError
-from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, marked, overlap, protocols_among, split_off_test
+from reid_fast.data.dataset import SPLITS, Dataset, Sample, from_splits
 from reid_fast.data.folders import MODALITY_FOLDERS, Locator, entries, fold_label, fold_name
 from reid_fast.data.text import SPACES, find_separator, read_text, split_row
 
 SUFFIXES = (".csv", ".tsv")
 _REQUIRED = ("path", "identity", "modality")
 _COLUMNS = (*_REQUIRED, "camera", "split")
-_ALIASES = dict.fromkeys(("cam", "camid", "cameraid"), "camera") | dict.fromkeys(
-    ("set", "subset", "partition"), "split"
-)
-_SPLITS = ("train", "test", "query", "gallery")
+_ALIASES = {
+    **dict.fromkeys(("cam", "camid", "cameraid"), "camera"),
+    **dict.fromkeys(("set", "subset", "partition"), "split"),
+}
 _MAX_LINES_ABOVE_HEADER = 50
 
 
@@ -30,37 +31,40 @@ def read(root: Path, trial: int) -> Dataset | None:
     return read_list(lists[0]) if lists else None
 
 
+class _Row(NamedTuple):
+    line: int
+    split: str | None
+    sample: Sample
+
+
 def read_list(path: Path) -> Dataset:
+    """The data set that one CSV file lists. A row that is repeated counts once."""
     files = Locator(path.parent)
     cameras: dict[str, int] = {}
-    seen: dict[Path, tuple[int, tuple[str, Sample]]] = {}
-    for line, row in _rows(path):
+    rows: dict[Path, _Row] = {}
+    for line, cells in _rows(path):
         where = f"Line {line} of {path}"
-        if missing := [name for name, cell in row.items() if not cell]:
+        if missing := [name for name, cell in cells.items() if not cell]:
             raise ReidError(f"{where} has no {missing[0]}. Fill it in, or delete the line.")
-        modality, split = MODALITY_FOLDERS.get(fold_name(row["modality"])), fold_name(row.get("split", "train"))
+        modality = MODALITY_FOLDERS.get(fold_name(cells["modality"]))
         if modality is None:
-            raise ReidError(f"{where} has the modality {row['modality']!r}. Write visible or infrared.")
-        if split not in _SPLITS:
-            raise ReidError(f"{where} has the split {row['split']!r}. Write one of {', '.join(_SPLITS)}.")
-        image = files.find(row["path"])
+            raise ReidError(f"{where} has the modality {cells['modality']!r}. Write visible or infrared.")
+        split = fold_name(cells["split"]) if "split" in cells else None
+        if split not in (None, *SPLITS):
+            raise ReidError(f"{where} has the split {cells['split']!r}. Write one of {', '.join(SPLITS)}.")
+        image = files.find(cells["path"])
         if image is None or not image.is_file():
-            raise ReidError(f"{where} names {row['path']!r}, which is not a file under {path.parent}. Correct it.")
-        camera = cameras.setdefault(fold_label(row["camera"]) if "camera" in row else str(image), len(cameras))
-        entry = split if "split" in row else "", Sample(image, fold_label(row["identity"]), modality, camera)
-        if seen.setdefault(image, (line, entry))[1] != entry:
-            raise ReidError(f"{where} labels {row['path']} differently from line {seen[image][0]}. Delete one of them.")
+            raise ReidError(f"{where} names {cells['path']!r}, which is not a file under {path.parent}. Correct it.")
+        camera_name = fold_label(cells["camera"]) if "camera" in cells else str(image)
+        sample = Sample(image, fold_label(cells["identity"]), modality, cameras.setdefault(camera_name, len(cameras)))
+        first = rows.setdefault(image, _Row(line, split, sample))
+        if (first.split, first.sample) != (split, sample):
+            raise ReidError(f"{where} labels {cells['path']} differently from line {first.line}. Delete one of them.")
 
-    listed = sorted((entry for _, entry in seen.values()), key=lambda entry: entry[1].path)
-    unsplit, train, test, query, gallery = ([s for at, s in listed if at == split] for split in ("", *_SPLITS))
-    if unsplit:
-        train, test = split_off_test(unsplit)
-    if test and (query or gallery):
-        raise ReidError(f"{path} mixes the split test with query and gallery. Use either one or the other two.")
-    protocols = (
-        [Protocol("listed queries", "market", [Trial(query, gallery)])] if query or gallery else protocols_among(test)
-    )
-    return Dataset(path.parent, "csv", train, marked(protocols, overlap(train, protocols)))
+    splits: dict[str | None, list[Sample]] = {}
+    for _, row in sorted(rows.items()):
+        splits.setdefault(row.split, []).append(row.sample)
+    return from_splits(path.parent, "csv", splits)
 
 
 def _header(text: io.StringIO) -> tuple[int, str, list[str]] | None:
@@ -82,6 +86,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line number and its cells by column. Empty rows and repeats of the header are passed over."""
     text = io.StringIO(read_text(path))
     found = _header(text)
     if found is None:

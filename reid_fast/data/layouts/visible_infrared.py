@@ -9,7 +9,7 @@ from typing import Any
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality
-from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, marked, protocols_among
+from reid_fast.data.dataset import Dataset, Protocol, Sample, Trial, protocols_among, with_caveat
 from reid_fast.data.folders import Locator, images_in
 
 _SYSU_VISIBLE, _SYSU_INFRARED = (1, 2, 4, 5), (3, 6)
@@ -22,28 +22,27 @@ _REGDB_NAMES: dict[Modality, str] = {"visible": "visible", "infrared": "thermal"
 
 _LLCM_NAMES: dict[Modality, str] = {"visible": "vis", "infrared": "nir"}
 
-TRIALS = 10
+_DRAWS = 10  # SYSU-MM01 and LLCM average over this many random galleries
 
 
 def read_sysu(root: Path, trial: int) -> Dataset | None:
+    """cam1 to cam6/<identity>/*.jpg, with identity lists in exp/."""
     files = Locator(root)
     if not files.find("exp/test_id.txt"):
         return None
     # The published results train on the training and validation lists together.
     trained = sorted(files.identities("exp/train_id.txt") + files.identities("exp/val_id.txt"))
-    train = camera_folders(files, "", trained, _SYSU_VISIBLE, "visible") + camera_folders(
-        files, "", trained, _SYSU_INFRARED, "infrared"
-    )
+    train = _camera_folders(files, "", trained, _SYSU_VISIBLE, "visible")
+    train += _camera_folders(files, "", trained, _SYSU_INFRARED, "infrared")
     tested = files.identities("exp/test_id.txt")
-    infrared = camera_folders(files, "", tested, _SYSU_INFRARED, "infrared")
-    query = joined(infrared)
-    visible = camera_folders(files, "", tested, _SYSU_VISIBLE, "visible")
+    infrared = _camera_folders(files, "", tested, _SYSU_INFRARED, "infrared")
+    query = _flattened(infrared)
+    visible = _camera_folders(files, "", tested, _SYSU_VISIBLE, "visible")
     if not query and not visible:
-        return Dataset(root, "sysu-mm01", joined(train), [])
+        return Dataset(root, "sysu-mm01", _flattened(train), [])
 
-    official = next(
-        filter(None, (files.find(f"{folder}/{_SYSU_PERMUTATIONS}") for folder in (".", "exp", "data_split"))), None
-    )
+    places = (files.find(f"{folder}/{_SYSU_PERMUTATIONS}") for folder in (".", "exp", "data_split"))
+    official = next(filter(None, places), None)
     permutations = _load_permutations(official) if official else None
     python_draws, official_draws = [], []
     for (shot, shots), (search, cameras) in product(_SYSU_SHOTS.items(), _SYSU_SEARCHES.items()):
@@ -52,11 +51,12 @@ def read_sysu(root: Path, trial: int) -> Dataset | None:
         python_draws.append(Protocol(f"{name}, Python draw", "sysu", drawn_trials(query, folders, shots)))
         if official:
             trials = [
-                Trial(query, joined([_permuted(f, permutations, t)[:shots] for f in folders])) for t in range(TRIALS)
+                Trial(query, _flattened([_permuted(f, permutations, t)[:shots] for f in folders]))
+                for t in range(_DRAWS)
             ]
             official_draws.append(Protocol(f"{name}, official draw", "sysu", trials))
-    caveat = incompleteness(visible + infrared, tested, cameras=6)
-    return Dataset(root, "sysu-mm01", joined(train), marked(python_draws + official_draws, caveat))
+    caveat = _incomplete_caveat(visible + infrared, tested, cameras=6)
+    return Dataset(root, "sysu-mm01", _flattened(train), with_caveat(python_draws + official_draws, caveat))
 
 
 def _load_permutations(path: Path) -> Any:
@@ -70,7 +70,9 @@ def _load_permutations(path: Path) -> Any:
 
 
 def _permuted(images: list[Sample], permutations: Any, trial: int) -> list[Sample]:
-    of_camera, row = permutations[images[0].camera - 1, 0], int(images[0].identity) - 1
+    """One camera's images of one identity, in the order that the official evaluation gives them in this trial."""
+    of_camera = permutations[images[0].camera - 1, 0]
+    row = int(images[0].identity) - 1
     order = of_camera[row, 0][trial].tolist() if row < len(of_camera) else []
     if len(order) != len(images):
         raise ReidError(
@@ -81,6 +83,7 @@ def _permuted(images: list[Sample], permutations: Any, trial: int) -> list[Sampl
 
 
 def read_regdb(root: Path, trial: int) -> Dataset | None:
+    """Ten splits, each listed in idx/{train,test}_{visible,thermal}_<trial>.txt."""
     files = Locator(root)
     if not any(files.find(f"idx/train_visible_{number}.txt") for number in (1, trial)):
         return None
@@ -98,6 +101,7 @@ def read_regdb(root: Path, trial: int) -> Dataset | None:
 
 
 def read_llcm(root: Path, trial: int) -> Dataset | None:
+    """Training lists in idx/, and test_vis/ and test_nir/ by camera and identity."""
     files = Locator(root)
     if not files.find("idx/test_id.txt"):
         return None
@@ -107,14 +111,14 @@ def read_llcm(root: Path, trial: int) -> Dataset | None:
         for path, label in files.labelled(f"idx/train_{short}.txt")
     ]
     tested = files.identities("idx/test_id.txt")
-    test = {m: camera_folders(files, f"test_{short}/", tested, range(1, 10), m) for m, short in _LLCM_NAMES.items()}
+    test = {m: _camera_folders(files, f"test_{short}/", tested, range(1, 10), m) for m, short in _LLCM_NAMES.items()}
     directions: list[tuple[Modality, Modality]] = [("infrared", "visible"), ("visible", "infrared")]
     protocols = [
-        Protocol(f"LLCM, all {a} queries on a drawn {b} gallery", "llcm", drawn_trials(joined(test[a]), test[b], 1))
+        Protocol(f"LLCM, all {a} queries on a drawn {b} gallery", "llcm", drawn_trials(_flattened(test[a]), test[b], 1))
         for a, b in directions
     ]
-    caveat = incompleteness(test["visible"] + test["infrared"], tested, cameras=9)
-    return Dataset(root, "llcm", train, marked(protocols, caveat))
+    caveat = _incomplete_caveat(test["visible"] + test["infrared"], tested, cameras=9)
+    return Dataset(root, "llcm", train, with_caveat(protocols, caveat))
 
 
 def _llcm_camera(path: Path) -> int:
@@ -122,7 +126,7 @@ def _llcm_camera(path: Path) -> int:
     return int(found[1]) if found else 0
 
 
-def camera_folders(
+def _camera_folders(
     files: Locator, prefix: str, identities: Iterable[int], cameras: Iterable[int], modality: Modality
 ) -> list[list[Sample]]:
     """The images of each <prefix>cam<camera>/<identity> that has any, identities outermost."""
@@ -134,11 +138,11 @@ def camera_folders(
     return [images for images in folders if images]
 
 
-def joined(folders: list[list[Sample]]) -> list[Sample]:
+def _flattened(folders: list[list[Sample]]) -> list[Sample]:
     return [sample for images in folders for sample in images]
 
 
-def incompleteness(folders: list[list[Sample]], identities: list[int], cameras: int) -> str:
+def _incomplete_caveat(folders: list[list[Sample]], identities: list[int], cameras: int) -> str:
     """The caveat for a copy that lacks test identities or whole cameras."""
     found = len({images[0].identity for images in folders}), len({images[0].camera for images in folders})
     if found == (len(identities), cameras):
@@ -149,8 +153,8 @@ def incompleteness(folders: list[list[Sample]], identities: list[int], cameras: 
 def drawn_trials(query: list[Sample], folders: list[list[Sample]], shots: int) -> list[Trial]:
     """The draw that most papers use: Python's generator, seeded with the trial, picks from each folder in turn."""
     trials = []
-    for trial in range(TRIALS):
+    for trial in range(_DRAWS):
         rng = random.Random(trial)
         picks = [[rng.choice(f)] if shots == 1 else rng.sample(f, min(shots, len(f))) for f in folders]
-        trials.append(Trial(query, joined(picks)))
+        trials.append(Trial(query, _flattened(picks)))
     return trials
