@@ -13,6 +13,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Size, Vectors, modality_codes
 from reid_fast.data.frames import DeviceFrame, Frame, as_frame, clip_boxes
 from reid_fast.data.preprocess import ImageSource, is_one_channel, preprocess_batch, preprocess_crop, to_intensity
+from reid_fast.formats.bundle import Precision
 from reid_fast.formats.calibration import Calibration
 
 Self = TypeVar("Self")
@@ -29,6 +30,7 @@ class Embedder(ABC):
     """
 
     backend: str
+    precision: Precision = "fp32"
     folder: Path  # the run or bundle
     trial = 1  # which of RegDB's splits it was trained on
     threads: int | None = None  # the most CPU threads that it computes with; None for every core
@@ -99,9 +101,11 @@ class Embedder(ABC):
 
     def _finite(self, vectors: Vectors) -> Vectors:
         if not np.isfinite(vectors).all():
+            if self.precision == "fp32":
+                raise diverged(f"The {self.backend} back end gives embeddings that are not finite, even in fp32")
             raise ReidError(
                 f"The {self.backend} back end returned non-finite values. Build the bundle again without "
-                "--fp16, or with --data holding images like these so that the overflow is found."
+                f"--{self.precision}, or with --data holding images like these so that the overflow is found."
             )
         return vectors
 
@@ -201,6 +205,14 @@ class Embedder(ABC):
             "This model was trained on both modalities, and a three-channel picture could be either. "
             f"Set {option} to visible or infrared."
         )
+
+
+def diverged(symptom: str) -> ReidError:
+    """The error for weights that training has ruined, which shows as `symptom`."""
+    return ReidError(
+        f"{symptom}: training diverged. Train again with a lower optimizer.lr, a longer schedule.warmup or "
+        "precision=fp32, each given with --set."
+    )
 
 
 def _one_ahead(prepare: Callable[[slice], Pixels], parts: list[slice]) -> Iterator[Pixels]:

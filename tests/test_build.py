@@ -16,7 +16,7 @@ from reid_fast.export.probes import generated_probes
 from reid_fast.export.trace import export_graph
 from reid_fast.formats.bundle import REPORT, Bundle
 from reid_fast.kernels import nca
-from reid_fast.models.reference import Reference
+from reid_fast.models.trained import Reference
 from reid_fast.runtime.backends.cpu.backend import ONNX_RUNTIME, RUNTIMES
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cuda.runner import fold_bundle

@@ -10,11 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from reid_fast.core.errors import ReidError
 from reid_fast.data.preprocess import preprocess_crop
 from reid_fast.kernels import crop, mda, nca, pcl, resize, support
-from reid_fast.kernels.support import TOLERANCE, worst_error
+from reid_fast.kernels.support import worst_error
 from tests.helpers import DEVICE
 
 pytestmark = [pytest.mark.skipif(not support.HAS_TRITON, reason="needs Triton"), pytest.mark.kernels]
 
+# The largest error in a value or gradient, as a share of the float64 reference's largest entry.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 LAYOUTS = ("contiguous", "transposed", "sliced")
 
 

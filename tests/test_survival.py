@@ -1,6 +1,7 @@
 """Training that is killed, runs out of disk, or is shared between processes."""
 
 import json
+import math
 import resource
 import subprocess
 import sys
@@ -86,5 +87,6 @@ def test_torchrun_writes_one_run(data, tmp_path):
     assert result.stdout.split() == [f"runs/{run.name}"]
     lines = [json.loads(line) for line in (run / METRICS).read_text().splitlines()]
     assert [line["step"] for line in lines] == [10, 15, 20, 30]
-    assert lines[-1]["loss"] < lines[0]["loss"]
+    # The first steps' cross-entropy is that of a guess among nine identities: a mean over the processes, not a sum.
+    assert lines[0]["identity"] == pytest.approx(math.log(9), rel=0.1)
     assert (run / WEIGHTS).is_file()

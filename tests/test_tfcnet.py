@@ -9,9 +9,6 @@ from hypothesis import strategies as st
 import reid_fast
 from reid_fast import ReidError
 from reid_fast.core.types import MODALITIES
-from reid_fast.data.generated import write_generated
-from reid_fast.data.layouts import read_dataset
-from reid_fast.evaluation.protocols import evaluate
 from reid_fast.export import portable
 from reid_fast.formats.networks import TFCNetConfig
 from reid_fast.kernels import resize, support
@@ -92,17 +89,6 @@ def test_the_centre_losses_by_hand():
     assert hetero_centre(centres).item() == pytest.approx(0.5 + 2, abs=1e-5)
     first, second = (0.7 + 0.5 - 1) + (0.7 + 2 - 1), 0.7 + 2 - 2
     assert hetero_centre_triplet(centres, 0.7).item() == pytest.approx(first + second, abs=1e-5)
-
-
-def test_it_learns_across_modalities(tmp_path):
-    data = write_generated(tmp_path / "data", train=60, test=20, images=4)
-    recipe = tiny_recipe(
-        "schedule.steps=300", "batch.identities=8", "validation=0", "augment.erase=0", network="tfcnet"
-    )
-    assert (
-        evaluate(reid_fast.load(train(recipe, data, tmp_path / "run").folder), read_dataset(data).protocols)[0].mean_ap
-        > 0.3
-    )
 
 
 def test_a_visible_only_set_gets_one_stream_and_image_triplets(data, tmp_path):

@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,21 +17,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import reid_fast
 from reid_fast import ReidError
+from reid_fast.core.types import MODALITIES
 from reid_fast.data.dataset import Sample, identities_of
 from reid_fast.data.generated import write_generated
 from reid_fast.data.layouts import read_dataset
 from reid_fast.evaluation.protocols import evaluate
+from reid_fast.export.build import Options, build_bundle
 from reid_fast.formats.recipe import Augment, Batch, Schedule
-from reid_fast.formats.run import METRICS, STATE, WEIGHTS, Aids, Run, exclusive
+from reid_fast.formats.run import METRICS, NO_EXTRA_INPUTS, STATE, WEIGHTS, ExtraInputs, Run, exclusive
 from reid_fast.models.devices import setting
-from reid_fast.models.hff import HFF
-from reid_fast.models.reference import Reference
+from reid_fast.models.registry import create_network
+from reid_fast.models.trained import Reference
 from reid_fast.training import loop
 from reid_fast.training.augment import _swap_low_frequencies, augment
 from reid_fast.training.batches import PairSampler
+from reid_fast.training.optimizer import rate_factor
 from reid_fast.training.replay import EAGER_STEPS
-from reid_fast.training.trainer import Trainer, rate_factor
-from tests.helpers import RECIPES, TINY, each_network, tiny_recipe
+from reid_fast.training.trainer import Trainer
+from tests.helpers import RECIPES, TINY, each_network, environment, lively_network, run_with, tiny_recipe
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 5)), min_size=2, max_size=9), st.integers(0, 99))
@@ -70,15 +76,44 @@ def test_schedules():
     assert [rate_factor(cosine, step, 100, 10) for step in (0, 50, 100)] == pytest.approx([0.1, 0.5, 0])
 
 
-def test_training_learns_what_an_untrained_network_cannot(tmp_path):
+@pytest.mark.parametrize(("network", "lowest_map"), [("hff", 0.35), ("tfcnet", 0.3), ("edge", 0.35)])
+def test_training_learns_what_an_untrained_network_cannot(network, lowest_map, tmp_path):
     data = write_generated(tmp_path / "data", train=60, test=20, images=4)
-    recipe = tiny_recipe("schedule.steps=300", "batch.identities=8", "validation=0", "augment.erase=0")
+    settings = "schedule.steps=300", "batch.identities=8", "validation=0", "augment.erase=0"
+    recipe = tiny_recipe(*settings, network=network)
     protocols = read_dataset(data).protocols
     torch.manual_seed(0)
-    before = evaluate(Reference(HFF(recipe.model).eval(), ["visible", "infrared"]), protocols)[0]
+    before = evaluate(Reference(create_network(recipe.model, MODALITIES).eval(), MODALITIES), protocols)[0]
     after = evaluate(reid_fast.load(loop.train(recipe, data, tmp_path / "run").folder), protocols)[0]
+    print(network, before.mean_ap, after.mean_ap)
     assert before.mean_ap < 0.2
-    assert after.mean_ap > 0.35
+    assert after.mean_ap > lowest_map
+
+
+@pytest.mark.parametrize(
+    ("network", "backbone", "transformer", "rest"),
+    [
+        ("hff", "backbone.conv1.0.weight", "layers.0.attn.qkv.weight", "fusions.0.nca.q"),
+        (
+            "tfcnet",
+            "streams.infrared.backbone.bn1.bias",
+            "streams.visible.transformers.gfc.position",
+            "projections.0.0.bias",
+        ),
+        ("edge", "backbone.bn1.bias", None, "projections.0.0.bias"),
+    ],
+)
+def test_each_group_of_parameters_gets_its_own_rate(data, network, backbone, transformer, rest):
+    scales = "optimizer.backbone_scale=0.1", "optimizer.transformer_scale=0", "optimizer.rest_scale=0.5"
+    recipe = tiny_recipe(*scales, "optimizer.lr=1e-3", "schedule.warmup=0", network=network)
+    trainer = Trainer(recipe, read_dataset(data).train, torch.device("cpu"), pretrained=False)
+    trainer.step()
+    rates = {parameter: group["lr"] for group in trainer.optimizer.param_groups for parameter in group["params"]}
+    assert rates[trainer.network.get_parameter(backbone)] == pytest.approx(1e-4)
+    assert rates[trainer.network.get_parameter(rest)] == pytest.approx(5e-4)
+    assert {rates[parameter] for parameter in trainer.modules.objective.parameters()} == {1e-3}
+    if transformer:
+        assert trainer.network.get_parameter(transformer).grad is None
 
 
 def test_the_log_and_the_validation_identities(run, data):
@@ -89,7 +124,8 @@ def test_the_log_and_the_validation_identities(run, data):
         (20, False),
         (30, True),
     ]
-    assert lines[-1]["loss"] < lines[0]["loss"]
+    for line in lines:
+        assert line["loss"] == pytest.approx(0.5 * line["identity"] + 0.5 * line["triplet"] + line["pcl"], rel=1e-5)
     held = Run.open(run).record.validation_identities
     assert len(held) == 3
     assert set(held) < set(identities_of(read_dataset(data).train))
@@ -103,7 +139,7 @@ def test_a_seed_reproduces_without_the_test_images(run, data, tmp_path):
     assert same.weights.read_bytes() == (run / WEIGHTS).read_bytes() != other.weights.read_bytes()
 
 
-def interrupt(monkeypatch, recipe, data, folder, at):
+def interrupt(monkeypatch, recipe, data, folder, at, extra=NO_EXTRA_INPUTS):
     step = Trainer.step
 
     def until(self):
@@ -113,7 +149,7 @@ def interrupt(monkeypatch, recipe, data, folder, at):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "step", until)
-        loop.train(recipe, data, folder)
+        loop.train(recipe, data, folder, extra)
     return Run.open(folder)
 
 
@@ -137,10 +173,73 @@ def test_a_nan_loss_stops_and_keeps_the_last_checkpoint(data, tmp_path, monkeypa
     stopped = interrupt(monkeypatch, tiny_recipe(), data, tmp_path / "run", 16)
     checkpoint = (stopped.folder / STATE).read_bytes()
     monkeypatch.setattr(Trainer, "rate", lambda self, step: 1e30)
-    with pytest.raises(ReidError, match=r"NaN.*optimizer\.lr"):
+    with pytest.raises(ReidError, match=r"NaN.*training diverged.*optimizer\.lr"):
         loop.resume(stopped)
     assert (stopped.folder / STATE).read_bytes() == checkpoint
     assert not (stopped.folder / WEIGHTS).exists()
+
+
+@pytest.mark.parametrize("validation", [0, 0.25])
+def test_finite_weights_that_give_no_embeddings_stop_the_run(data, tmp_path, monkeypatch, validation):
+    step = Trainer.step
+
+    def spoil_the_running_means(self):  # the loss does not see them, since training uses the batch's own
+        losses = step(self)
+        self.network.backbone.bn1.running_mean.fill_(-3e38)
+        return losses
+
+    monkeypatch.setattr(Trainer, "step", spoil_the_running_means)
+    with pytest.raises(ReidError, match=r"gives embeddings.*training diverged.*optimizer\.lr"):
+        loop.train(tiny_recipe("schedule.steps=2", f"validation={validation}", network="edge"), data, tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("weight", [float("nan"), 1e30], ids=["NaN", "a length that overflows"])
+def test_a_diverged_run_is_called_that_wherever_it_is_used(cli, made, data, tmp_path, weight):
+    network = lively_network(network="edge")
+    for projection in network.projections:
+        projection[1].bias.data.fill_(weight)
+    run = run_with(network, made.run("edge"), tmp_path / "run")
+    for command in (
+        ("evaluate", run, "--data", data),
+        ("build", run),
+        ("build", run, "--fp16"),
+        ("build", run, "--int8"),
+    ):
+        result = cli(*command)
+        assert not result.ok
+        assert "training diverged. Train again with a lower optimizer.lr" in result.err
+        assert "--fp16" not in result.err
+
+
+@pytest.mark.parametrize(("precision", "remedy"), [("fp32", "training diverged"), ("fp16", "without --fp16")])
+def test_only_a_low_precision_engine_blames_its_precision(bundles, monkeypatch, precision, remedy):
+    engine = reid_fast.load(bundles[precision], "cpu")
+    monkeypatch.setattr(engine, "_forward", lambda pixels, codes: np.full((1, engine.dimension), np.nan))
+    with pytest.raises(ReidError, match=remedy):
+        engine.embed([np.zeros((9, 9), np.uint8)])
+
+
+def test_names_that_are_not_utf8_train_resume_and_build(made, data, tmp_path, monkeypatch):
+    home = tmp_path / os.fsdecode("José".encode("latin-1"))
+    people, teacher = shutil.copytree(data, home / "people"), shutil.copytree(made.run("edge"), home / "teacher")
+    for person in list(people.glob("train/*/*")):
+        person.rename(person.with_name(person.name + os.fsdecode(b"\xe9")))
+    extra = ExtraInputs(teacher=str(teacher))
+    stopped = interrupt(monkeypatch, tiny_recipe("schedule.steps=4", network="edge"), people, home / "run", 3, extra)
+    assert (stopped.record.data, stopped.record.extra_inputs) == (str(people), extra)
+    assert set(stopped.record.validation_identities) < set(identities_of(read_dataset(people).train))
+
+    command = [sys.executable, "-m", "reid_fast.train", "--resume", "--out", stopped.folder]
+    strict = environment(PYTHONIOENCODING="utf-8:strict")  # as in a locale such as en_US.UTF-8
+    resumed = subprocess.run(command, env=strict, capture_output=True, check=False)
+    assert (resumed.returncode, resumed.stdout) == (0, os.fsencode(stopped.folder) + b"\n"), resumed.stderr
+    assert b"steps 3 to 4" in resumed.stderr
+
+    build_bundle(stopped.folder, home / "bundle", Options(backend="cpu"))
+    image = next(people.rglob("*.png"))
+    engine, reference = (reid_fast.load(home / name, "cpu").embed(image, "visible") for name in ("bundle", "run"))
+    np.testing.assert_allclose(engine, reference, atol=1e-2)
 
 
 def test_a_visible_only_set_trains_with_the_published_optimiser_in_mixed_precision(data, tmp_path):
@@ -173,8 +272,8 @@ def test_training_on_a_gpu_goes_through_the_kernels(data):
 def test_replayed_steps_train_as_eager_ones_do(data, network):
     def losses(replayed):
         trainer = Trainer(tiny_recipe(network=network), read_dataset(data).train, torch.device("cuda"), False)
-        assert trainer._replayed
-        trainer._replayed = trainer._replayed if replayed else None
+        assert trainer._replay
+        trainer._replay = trainer._replay if replayed else None
         with setting(torch.backends.cudnn, "deterministic", True):
             return torch.stack([trainer.step()["loss"] for _ in range(EAGER_STEPS + 6)])
 
@@ -187,7 +286,7 @@ def test_only_tfcnet_s_passes_need_the_host_which_a_cuda_graph_cannot_record(dat
     trainer = Trainer(recipe, read_dataset(data).train, torch.device("cpu"), False)
     rows = trainer.sampler.rows(0)
     images, targets = 255 * torch.rand(len(rows), 3, *recipe.model.size), torch.randn(len(rows), 8)
-    codes, labels = torch.from_numpy(trainer.sampler.codes[rows]), torch.from_numpy(trainer.sampler.labels[rows])
+    codes, labels = torch.from_numpy(trainer.codes[rows]), torch.from_numpy(trainer.sampler.labels[rows])
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -197,13 +296,13 @@ def test_only_tfcnet_s_passes_need_the_host_which_a_cuda_graph_cannot_record(dat
             return op(*args, **kwargs or {})
 
     with Watch():
-        trainer.passes(images, codes, labels, targets)
+        trainer.forward_and_backward(images, codes, labels, targets)
     assert bool(needs_host) == recipe.model.streams_per_modality, needs_host
 
 
-def edge_run(data, folder, *overrides, **aids):
+def edge_run(data, folder, *overrides, **extra):
     recipe = tiny_recipe("validations=1", *overrides, network="edge")
-    return loop.train_or_resume(recipe, data, folder, Aids(**{name: str(path) for name, path in aids.items()}))
+    return loop.train_or_resume(recipe, data, folder, ExtraInputs(**{name: str(path) for name, path in extra.items()}))
 
 
 def test_a_student_comes_to_rank_unlabelled_crops_as_its_teacher_does(made, data, tmp_path):
@@ -235,7 +334,7 @@ def test_fine_tuning_starts_from_the_run_s_weights_and_recipe(cli, made, tmp_pat
     )
 
 
-def test_aids_that_cannot_work_are_refused(cli, run, data, tmp_path):
+def test_extra_inputs_that_cannot_work_are_refused(cli, run, data, tmp_path):
     shutil.copy(next(data.rglob("*.png")), tmp_path)
     edge = "train", "--recipe", RECIPES["edge"], "--data", data
     assert "Add --recipe edge" in cli("train", "--recipe", TINY, "--data", data, "--teacher", run).err

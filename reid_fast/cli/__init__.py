@@ -1,5 +1,6 @@
 """The `reid-fast` command. Each command imports what it needs only when it runs."""
 
+import io
 import sys
 from collections.abc import Mapping
 from typing import Annotated, NoReturn
@@ -86,6 +87,8 @@ def main(only: str | None = None) -> None:
     if only is None:
         app.callback()(_shared_options)
         app.add_typer(_app("Enrol, list and erase people, and set the threshold.", gallery.COMMANDS), name="gallery")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a path that is not UTF-8 is printed as its own bytes
     try:
         with showing_messages():
             app()

@@ -29,14 +29,15 @@ def train(
 
     if resume:
         out = out or runs.newest_run(finished=False)
-        if runs.has_started(out) or not (recipe or data):  # otherwise the command says enough to start it
+        can_start_afresh = bool(recipe or data)
+        if runs.has_started(out) or not can_start_afresh:
             recipe = recipe or str(runs.Run.open(out).folder / runs.RECIPE)
     if (finetune or teacher) and not (data or resume):
         raise ReidError("--finetune and --teacher need the images to train on. Give them as --data.")
     if finetune and not recipe:
         recipe = str(runs.Run.open(finetune).folder / runs.RECIPE)
     recipe = recipe or ("edge" if teacher else "hff-quick" if data else "demo")
-    aids = runs.Aids(*(str(path.resolve()) if path else None for path in (teacher, unlabelled, finetune)))
+    extra = runs.ExtraInputs(*(str(path.resolve()) if path else None for path in (teacher, unlabelled, finetune)))
     resolved = load_recipe(recipe, overrides_of(settings, steps))
 
     from reid_fast.models.devices import keep_freed_memory
@@ -45,6 +46,6 @@ def train(
     out = out or runs.new_folder("finetuned" if finetune else recipe)
     keep_freed_memory()
     with ranks.joined():
-        run = (loop.train_or_resume if resume else loop.train)(resolved, data, out, aids)
+        run = (loop.train_or_resume if resume else loop.train)(resolved, data, out, extra)
         if ranks.leads():
             print(run.folder)

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import hashlib
+import json
 import logging
 import os
 import shutil
@@ -175,19 +176,21 @@ def sha256(path: Path) -> str:
 
 
 def write_record(path: Path, record: msgspec.Struct) -> None:
+    """Records go through the standard library's JSON, which unlike msgspec's keeps file names that are not UTF-8."""
     with staged(path) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+        draft.write_text(json.dumps(msgspec.to_builtins(record), indent=2) + "\n")
 
 
 def read_record(path: Path, kind: type[T], newest_format: int, remedy: str) -> T:
     """Read a JSON record, refusing one whose format is newer than this version knows."""
     text = path.read_bytes()
     try:
-        found = msgspec.json.decode(text, type=_Versioned).format
+        fields = json.loads(text)
+        found = msgspec.convert(fields, _Versioned).format
         if found > newest_format:
             raise ReidError(
                 f"{path} has format {found}, and this version reads up to {newest_format}. Upgrade reid-fast."
             )
-        return msgspec.json.decode(text, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise ReidError(f"{path} is damaged ({error}). {remedy}") from error

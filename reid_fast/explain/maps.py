@@ -10,7 +10,7 @@ from torch import Tensor
 from reid_fast.core.types import Pixels, Vectors, modality_codes
 from reid_fast.data.dataset import Sample
 from reid_fast.data.preprocess import preprocess_batch
-from reid_fast.models.reference import Reference
+from reid_fast.models.trained import Reference
 
 
 def _maps(model: Reference, sample: Sample) -> tuple[Tensor, dict[str, Tensor]]:

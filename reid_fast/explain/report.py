@@ -10,7 +10,7 @@ from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.evaluation.protocols import embed_samples, require_matchable, samples_of, score
 from reid_fast.explain import figures
 from reid_fast.explain.maps import grad_cam, pixel_cosines
-from reid_fast.models.reference import Reference
+from reid_fast.models.trained import Reference
 
 PICTURES = ("heatmaps.png", "embeddings.png", "alignment.png", "cmc.png")
 _PEOPLE_IN_HEAT_MAPS, _PEOPLE_PLOTTED, _IMAGES_PER_PERSON = 4, 10, 40

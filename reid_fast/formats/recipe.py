@@ -1,4 +1,4 @@
-"""Recipes: typed settings. The defaults here are HFF as published."""
+"""Recipes: typed settings. The defaults here are HFF as published. docs/training.md describes every key."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -13,11 +13,15 @@ Count = Annotated[int, Meta(ge=1)]
 
 
 class Batch(Struct, frozen=True, forbid_unknown_fields=True):
+    """A batch has 2 x identities x pairs images."""
+
     identities: Annotated[int, Meta(ge=2, le=1024)] = 4
     pairs: Annotated[int, Meta(ge=1, le=1024)] = 8
 
 
 class Augment(Struct, frozen=True, forbid_unknown_fields=True):
+    """Each is a chance or a largest change, and 0 turns it off."""
+
     flip: Share = 0.5
     shift: Share = 0.08
     light: Share = 0.0
@@ -28,6 +32,8 @@ class Augment(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Loss(Struct, frozen=True, forbid_unknown_fields=True):
+    """The first five are the weights of the objective's terms."""
+
     identity: Amount = 0.5
     triplet: Amount = 0.5
     pcl: Amount = 1.0
@@ -39,6 +45,8 @@ class Loss(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Optimizer(Struct, frozen=True, forbid_unknown_fields=True):
+    """Each scale is a factor on `lr`."""
+
     name: Literal["sgd", "nesterov", "adamw"] = "sgd"
     lr: Annotated[float, Meta(gt=0, le=1e30)] = 0.01
     backbone_scale: Amount = 1.0
@@ -49,6 +57,8 @@ class Optimizer(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
+    """How long a run is, and how its learning rate changes."""
+
     epochs: Count = 30
     steps: Annotated[int, Meta(ge=0)] = 0  # 0 leaves the length to `epochs`
     warmup: Share = 0.0
@@ -57,6 +67,8 @@ class Schedule(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
+    """Everything that decides a run, apart from its data."""
+
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
     trial: Annotated[int, Meta(ge=1, le=10)] = 1
     precision: Literal["mixed", "fp32"] = "mixed"
@@ -85,10 +97,12 @@ class Experiment(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def varied_keys(self) -> set[str]:
+        """The dotted keys that differ between the experiment's runs."""
         return {"seed", "trial", *(key for variant in self.variants.values() for key, _ in flatten(variant))}
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a nested `tree`, each with its dotted, lower-case key after `prefix`."""
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from flatten(value, f"{prefix}{key.lower()}.")

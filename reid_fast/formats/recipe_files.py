@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from reid_fast.core.errors import ReidError
-from reid_fast.formats.networks import CONFIGS, HFFConfig, ModelConfig
+from reid_fast.formats.networks import CONFIGS, ModelConfig
 from reid_fast.formats.recipe import Experiment, Recipe, flatten
 
 BUILT_IN = Path(__file__).parent / "recipes"
@@ -16,26 +16,46 @@ EXPERIMENTS = Path(__file__).parent / "experiments"
 
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = (), variant: dict[str, Any] | None = None) -> Recipe:
-    """A built-in recipe, "experiment/variant" or a TOML file, then overrides such as `optimizer.lr=3e-4`."""
-    settings = _settings(str(source), Path(), ()) | dict(flatten(variant or {})) | dict(map(_parse_override, overrides))
-    name = settings["model.name"] = str(settings.get("model.name", "hff")).lower()
-    known = default_settings(CONFIGS.get(name, HFFConfig()))
+    """Resolve a recipe, and check every value.
+
+    Args:
+        source: A built-in recipe's name, "experiment/variant", or a TOML file.
+        overrides: Settings such as "optimizer.lr=3e-4", which win over all others.
+        variant: An experiment's nested settings, which win over those of `source`.
+    """
+    settings = _settings(str(source), Path(), ())
+    settings |= dict(flatten(variant or {}))
+    settings |= dict(map(parse_override, overrides))
+    network = str(settings.get("model.name", "hff")).lower()
+    if network not in CONFIGS:
+        raise ReidError(f"There is no network {network!r}. Set model.name to one of: {', '.join(CONFIGS)}.")
+    settings["model.name"] = network
+    known = default_settings(CONFIGS[network])
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         if key not in known:
             raise ReidError(f"There is no recipe key {key!r}. {_suggest(key, list(known))}")
-        if isinstance(value, str) and isinstance(known[key], tuple):
+        if isinstance(value, str) and isinstance(known[key], tuple):  # a list, as typed after --set
             value = [item.strip() for item in value.strip("[]{}()").split(",")]
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
     try:
         return msgspec.convert(tree, Recipe, strict=False)
+    except UnicodeEncodeError as error:
+        raise ReidError(f"The setting {error.object!a} is not valid text. Type it again.") from error
     except msgspec.ValidationError as error:
-        cause = str(error).replace("$.", "")
-        raise ReidError(f"The recipe has a bad value: {cause}. docs/training.md lists each key's values.") from error
+        raise ReidError(f"The recipe has a bad value: {_explain(error, known)}.") from error
+
+
+def _explain(error: msgspec.ValidationError, defaults: dict[str, Any]) -> str:
+    cause, _, key = str(error).removesuffix("`").partition(" - at `$.")
+    if key in defaults:
+        return f"{cause}. Change {key}, such as to {defaults[key]!r}"
+    return f"{cause}. Change {key}" if key else cause
 
 
 def default_settings(model: ModelConfig) -> dict[str, Any]:
+    """Every dotted key that a recipe for this `model` can have, with its default."""
     return dict(flatten(msgspec.to_builtins(Recipe()) | {"model": msgspec.to_builtins(model)}))
 
 
@@ -46,8 +66,8 @@ def load_experiment(source: str) -> Experiment:
         experiment = msgspec.convert(_read_toml(path), Experiment)
     except msgspec.ValidationError as error:
         raise ReidError(f"{path} is not an experiment ({error}). Give it a title, a base and variants.") from error
-    beside = path.parent / experiment.base
-    return msgspec.structs.replace(experiment, base=str(beside)) if beside.is_file() else experiment
+    base_file = path.parent / experiment.base
+    return msgspec.structs.replace(experiment, base=str(base_file)) if base_file.is_file() else experiment
 
 
 def _names(folder: Path) -> list[str]:
@@ -70,9 +90,13 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _settings(source: str, folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    """A recipe's settings as dotted keys, on top of those of the recipe that its `base` names."""
+    """A recipe's settings as dotted keys, on top of those of the recipe that its `base` names.
+
+    `folder` is where a relative path starts, and `children` are the files that inherit from this one.
+    """
     family, _, variant = source.partition("/")
-    if variant and family in _names(EXPERIMENTS) and not (folder / source).is_file():
+    names_a_variant = variant and family in _names(EXPERIMENTS) and not (folder / source).is_file()
+    if names_a_variant:
         experiment = load_experiment(family)
         if variant not in experiment.variants:
             raise ReidError(f"{family} has no variant {variant!r}. Choose from: {', '.join(experiment.variants)}.")
@@ -85,7 +109,8 @@ def _settings(source: str, folder: Path, children: tuple[Path, ...]) -> dict[str
     return settings if base is None else _settings(str(base), path.parent, (*children, path)) | settings
 
 
-def _parse_override(text: str) -> tuple[str, str]:
+def parse_override(text: str) -> tuple[str, str]:
+    """The key and the value of a `text` such as "optimizer.lr=3e-4"."""
     key, equals, value = text.partition("=")
     if not equals:
         raise ReidError(f"--set {text} has no value. Write it as KEY=VALUE, such as optimizer.lr=3e-4.")

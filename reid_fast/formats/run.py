@@ -16,43 +16,55 @@ from reid_fast.formats.recipe_files import load_recipe
 
 FORMAT = 1
 RUNS = Path("runs")
-RECORD, RECIPE, METRICS = "run.json", "recipe.toml", "metrics.jsonl"
-WEIGHTS, STATE, EVENTS = "weights.safetensors", "state.safetensors", "events.out.tfevents.0"
+RECORD = "run.json"
+RECIPE = "recipe.toml"
+METRICS = "metrics.jsonl"
+EVENTS = "events.out.tfevents.0"
+WEIGHTS = "weights.safetensors"
+STATE = "state.safetensors"  # the checkpoint of an unfinished run
 FINGERPRINTS = "fingerprints.txt"  # of training pictures, in a run and in its bundles
 FILES = (RECORD, RECIPE, METRICS, EVENTS, WEIGHTS, STATE, FINGERPRINTS)
 
 
-class Aids(msgspec.Struct, frozen=True):
-    """The folders that a run learns from besides its data."""
+class ExtraInputs(msgspec.Struct, frozen=True):
+    """The folders that a run learns from besides its data set."""
 
-    teacher: str | None = None
-    unlabelled: str | None = None
-    finetune: str | None = None
+    teacher: str | None = None  # a run or bundle to distil
+    unlabelled: str | None = None  # crops of anyone, for the teacher to embed
+    finetune: str | None = None  # a run or bundle whose weights are the start
 
-    def moved_to(self, new: "Aids") -> "Aids":
-        return Aids(new.teacher or self.teacher, new.unlabelled or self.unlabelled, new.finetune or self.finetune)
+    def moved_to(self, new: "ExtraInputs") -> "ExtraInputs":
+        """The same inputs, at the `new` paths where any are given."""
+        return ExtraInputs(
+            new.teacher or self.teacher, new.unlabelled or self.unlabelled, new.finetune or self.finetune
+        )
 
 
-NO_AIDS = Aids()
+NO_EXTRA_INPUTS = ExtraInputs()
 
 
 class RunRecord(msgspec.Struct, frozen=True):
+    """The contents of run.json."""
+
     format: int
     data: str | None  # None stands for the generated set
     data_digest: str  # of the training list, so that --resume notices other data
     modalities: list[Modality]
     validation_identities: list[str]
-    aids: Aids = NO_AIDS
+    extra_inputs: ExtraInputs = msgspec.field(default=NO_EXTRA_INPUTS, name="aids")
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder and settings, whether or not its training has finished."""
+
     folder: Path
     record: RunRecord
     recipe: Recipe
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
+        """Read the run in `folder`."""
         if not folder.is_dir():
             raise ReidError(f"There is no folder {folder}. Give the folder of a run.")
         for name in (RECORD, RECIPE):
@@ -70,6 +82,7 @@ class Run:
 
     @property
     def weights(self) -> Path:
+        """The trained network's file. Raises if training has not finished."""
         if not (self.folder / WEIGHTS).is_file():
             raise ReidError(
                 f"{self.folder} has no {WEIGHTS}, so its training has not finished. "
@@ -79,10 +92,12 @@ class Run:
 
 
 def has_started(folder: Path) -> bool:
+    """Whether `folder` holds a run that can be opened."""
     return (folder / RECORD).is_file() and (folder / RECIPE).is_file()
 
 
 def new_folder(recipe_name: str) -> Path:
+    """The default folder for a run that starts now. `recipe_name` may be a file's path."""
     return RUNS / f"{Path(recipe_name).name.removesuffix('.toml')}-{datetime.now():%Y%m%d-%H%M%S}"
 
 
@@ -100,7 +115,8 @@ def refuse_to_overwrite(folder: Path) -> None:
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} if folder.exists() else set()
     if names & {WEIGHTS, STATE}:
         raise ReidError(f"{folder} already holds a run. Choose another --out, or continue it with --resume.")
-    if names and (RECORD not in names or names - set(FILES)):
+    is_failed_run = RECORD in names and names <= set(FILES)
+    if names and not is_failed_run:
         raise ReidError(f"{folder} holds other files. Choose a new or empty folder for --out.")
 
 

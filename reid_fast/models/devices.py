@@ -3,18 +3,29 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+_M_TRIM_THRESHOLD = -1  # this and the next are from glibc's malloc.h
+_M_MMAP_MAX = -4
+
 
 def best_device() -> torch.device:
+    """The current GPU, or else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def fast_dtype(device: torch.device) -> torch.dtype:
-    """The type for mixed precision: bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU."""
+def training_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The type that a training step computes in.
+
+    Args:
+        precision: "fp32", or "mixed" for bf16 where the hardware has it, else fp16 on a GPU and fp32 on a CPU.
+        device: Where the step runs.
+    """
+    if precision == "fp32":
+        return torch.float32
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
@@ -22,7 +33,10 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 @contextmanager
 def setting(owner: object, name: str, value: object) -> Iterator[None]:
-    """Change one of torch's switches for a while. `cudnn.flags` fails once a program has set `fp32_precision`."""
+    """Set `owner.name` to `value` inside this context.
+
+    Use it for cuDNN's switches too: torch's own `cudnn.flags` raises once a program has set `fp32_precision`.
+    """
     previous = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -39,12 +53,14 @@ def exact_float32() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def mixed_precision(device: torch.device, dtype: torch.dtype, few_tokens: bool) -> Iterator[None]:
-    """Autocast. On a CPU, plain attention over few tokens is several times faster backward than the fused form."""
-    attention = sdpa_kernel(SDPBackend.MATH) if few_tokens and device.type == "cpu" else nullcontext()
-    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), attention:
-        yield
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Mixed precision on `device`, unless `dtype` is fp32."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+def attention_for_training(device: torch.device, has_few_tokens: bool) -> AbstractContextManager[object]:
+    """On a CPU, plain attention over few tokens has a backward pass several times faster than the fused form's."""
+    return sdpa_kernel(SDPBackend.MATH) if has_few_tokens and device.type == "cpu" else nullcontext()
 
 
 def keep_freed_memory() -> None:
@@ -54,7 +70,13 @@ def keep_freed_memory() -> None:
     for the whole process, so only commands call this.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_MAX, 0)
+
+
+def release_freed_memory() -> None:
+    """Return what torch's GPU cache and glibc hold in reserve, so that the system counts it as free."""
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

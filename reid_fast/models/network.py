@@ -33,8 +33,7 @@ class Network(nn.Module):
     dimension: int  # of the descriptor
     mean: Tensor
     std: Tensor
-    # Over a few dozen tokens, plain attention trains several times faster on a CPU than the fused form.
-    has_few_tokens: ClassVar[bool] = False
+    has_few_tokens: ClassVar[bool] = False  # attention is over a few dozen, so its matrix is cheap to store
 
     def __init__(self) -> None:
         super().__init__()

@@ -10,6 +10,8 @@ from reid_fast.kernels import mda, nca, norm, resize
 
 
 class Operations(NamedTuple):
+    """`PLAIN` holds PyTorch's forms, and `FUSED` the kernels. Export has a set of its own, which suits ONNX."""
+
     nca: Callable[..., Tensor]
     mda: Callable[..., Tensor]
     resize_concat: Callable[..., Tensor]

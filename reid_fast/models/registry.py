@@ -1,6 +1,6 @@
 """The list of networks, and the functions that make, load and fold any of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,14 +60,25 @@ def load_network(config: ModelConfig, modalities: Sequence[Modality], weights: P
     with torch.device("meta"):
         network = create_network(config, modalities)
     try:
-        with safe_open(weights, "pt") as file:
-            network.load_state_dict({name: file.get_tensor(name) for name in network.state_dict()}, assign=True)
+        network.load_state_dict(dict(read_tensors(weights, network.state_dict())), assign=True)
     except (SafetensorError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         raise ReidError(
             f"{weights} is damaged or does not fit the recipe beside it ({cause}). Copy it again, or retrain."
         ) from error
     return network.eval()
+
+
+def read_tensors(path: Path, names: Iterable[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """Read tensors one at a time. This goes through NumPy, as the torch reader refuses a path that is not UTF-8.
+
+    Args:
+        path: A safetensors file.
+        names: The tensors to read. By default, all.
+    """
+    with safe_open(path, "numpy") as file:
+        for name in names or file.keys():
+            yield name, torch.from_numpy(file.get_tensor(name))
 
 
 @torch.no_grad()

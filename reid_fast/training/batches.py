@@ -20,21 +20,28 @@ class PairSampler:
     """Draws rows of `samples` so that image i and image i + B/2 are a pair of one identity.
 
     The first of a pair is infrared and the second visible. An identity seen in one modality supplies both.
+
+    Args:
+        samples: The labelled training images.
+        batch: How many identities a batch has, if there are so many, and how many pairs of each.
+        seed: With the step, it decides the batch.
     """
 
     def __init__(self, samples: Sequence[Sample], batch: Batch, seed: int) -> None:
         label_of = {name: label for label, name in enumerate(identities_of(samples))}
         self.labels = np.array([label_of[sample.identity] for sample in samples])
-        self.codes = modality_codes(sample.modality for sample in samples)
+        codes = modality_codes(sample.modality for sample in samples)
         self.classes = len(label_of)
-        self._identities, self.pairs, self._seed = min(batch.identities, self.classes), batch.pairs, seed
-        self.batch_size = 2 * self._identities * self.pairs
+        self._identities = min(batch.identities, self.classes)
+        self._pairs = batch.pairs
+        self._seed = seed
+        self.batch_size = 2 * self._identities * self._pairs
         self._rows: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for row, key in enumerate(zip(self.labels.tolist(), self.codes.tolist(), strict=True)):
+        for row, key in enumerate(zip(self.labels.tolist(), codes.tolist(), strict=True)):
             self._rows[key].append(row)
 
     def rows(self, step: int) -> NDArray[np.int64]:
-        """Identities take turns: a shuffled round of them is used up before any comes again."""
+        """The batch of this `step`. Identities are shuffled in rounds, and none comes twice within a round."""
         round_, turn = divmod(step, self.classes // self._identities)
         order = np.random.default_rng([self._seed, 0, round_]).permutation(self.classes)
         rng = np.random.default_rng([self._seed, 1, step])
@@ -42,15 +49,20 @@ class PairSampler:
         for label in order[turn * self._identities :][: self._identities]:
             infrared, visible = self._rows[label, INFRARED], self._rows[label, VISIBLE]
             if infrared and visible:
-                halves.append([np.resize(rng.permutation(rows), self.pairs) for rows in (infrared, visible)])
+                halves.append([np.resize(rng.permutation(rows), self._pairs) for rows in (infrared, visible)])
             else:
-                drawn = np.resize(rng.permutation(infrared or visible), 2 * self.pairs)
+                drawn = np.resize(rng.permutation(infrared or visible), 2 * self._pairs)
                 halves.append([drawn[0::2], drawn[1::2]])
         return np.array(halves).swapaxes(0, 1).ravel()
 
 
 def decode_once(samples: Sequence[Sample], size: Size) -> Pixels:
-    """All the images, preprocessed into a mapped temporary file: a corrupt one stops the run before it starts."""
+    """All the images, preprocessed into a mapped temporary file: a corrupt one stops the run before it starts.
+
+    Args:
+        samples: The result's rows, in order.
+        size: The network's input height and width.
+    """
     with tempfile.TemporaryFile() as file, progress("Reading images", len(samples)) as report:
         for start in range(0, len(samples), _IMAGES_PER_WRITE):
             part = samples[start : start + _IMAGES_PER_WRITE]

@@ -1,4 +1,4 @@
-"""Learning from a teacher which pictures are alike. The teacher sees each picture once, before the first step."""
+"""Knowledge distillation: the student learns the teacher's similarities. Each image is embedded once, up front."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,13 @@ _TEMPERATURE = 0.2
 
 
 def unlabelled_samples(folder: Path, modalities: Sequence[Modality], data: Path) -> list[Sample]:
-    """Crops of anyone, from apart from the labelled set: that may hold more pictures of its test people."""
+    """List the crops that only the teacher describes.
+
+    Args:
+        folder: Their folder. It may not overlap `data`, whose other folders may show the test identities.
+        modalities: Those of the labelled images.
+        data: The labelled set's folder.
+    """
     if folder.resolve().is_relative_to(data.resolve()) or data.resolve().is_relative_to(folder.resolve()):
         raise ReidError(f"{folder} overlaps {data}, and may show its test people. Keep the unlabelled crops apart.")
     samples = []
@@ -36,7 +42,12 @@ def unlabelled_samples(folder: Path, modalities: Sequence[Modality], data: Path)
 
 
 def teacher_vectors(teacher: Path, samples: Sequence[Sample]) -> Vectors:
-    """Centred, since some networks put all their embeddings close together."""
+    """The teacher's embeddings, centred and normalised again: some networks put all of theirs close together.
+
+    Args:
+        teacher: A run or a bundle.
+        samples: The images to embed.
+    """
     with load(teacher) as model:
         vectors = embed_samples(model, samples)
     vectors -= vectors.mean(axis=0)
@@ -45,10 +56,16 @@ def teacher_vectors(teacher: Path, samples: Sequence[Sample]) -> Vectors:
 
 
 def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """How far each picture's ranking of the others in the batch is from the teacher's. The widths may differ."""
-    itself = torch.eye(len(student), dtype=torch.bool, device=student.device)
-    own, taught = (
-        (x @ x.T / _TEMPERATURE).masked_fill(itself, -1e4).log_softmax(dim=1)
-        for x in (F.normalize(student.float()), teacher)
-    )
-    return F.kl_div(own, taught, reduction="batchmean", log_target=True)
+    """The KL divergence between the teacher's and the student's softmax over each image's similarities to the rest.
+
+    Args:
+        student: (B, any width) descriptors.
+        teacher: (B, any width) unit vectors of the same images.
+    """
+    own = _log_softmax_of_similarities(F.normalize(student.float()))
+    return F.kl_div(own, _log_softmax_of_similarities(teacher), reduction="batchmean", log_target=True)
+
+
+def _log_softmax_of_similarities(units: Tensor) -> Tensor:
+    same_image = torch.eye(len(units), dtype=torch.bool, device=units.device)
+    return (units @ units.T / _TEMPERATURE).masked_fill(same_image, -1e4).log_softmax(dim=1)

@@ -14,7 +14,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.data.layouts import read_dataset
 from reid_fast.evaluation.protocols import evaluate, require_matchable
 from reid_fast.formats.recipe import Experiment
-from reid_fast.formats.recipe_files import load_recipe
+from reid_fast.formats.recipe_files import load_recipe, parse_override
 from reid_fast.formats.run import METRICS, Run
 from reid_fast.runtime.load import load
 from reid_fast.training import ranks
@@ -25,7 +25,7 @@ FIGURES = ("rank1", "rank10", "rank20", "mean_ap", "mean_inp")
 
 @dataclass(frozen=True)
 class Row:
-    """One variant under one protocol. `deviation` is the sample's, and None for a single run."""
+    """One variant under one protocol. `deviation` is the sample standard deviation, and None for a single run."""
 
     protocol: str
     variant: str
@@ -43,7 +43,17 @@ def run_experiment(
     trials: int | None,
     on_validation: bool,
 ) -> list[Row]:
-    """`trials` defaults to all of the data set's splits."""
+    """Train and score every variant, and give a row for each protocol and variant.
+
+    Args:
+        experiment: The variants and their base recipe.
+        data: The data set's folder.
+        out: The folder under which the runs are kept.
+        overrides: KEY=VALUE settings for every variant.
+        seeds: Runs per variant and trial.
+        trials: How many of the data set's splits to use. None stands for all.
+        on_validation: Score on the held-out training identities, and leave the test set unopened.
+    """
     dataset = read_dataset(data)
     if trials and trials > dataset.splits:
         raise ReidError(f"{data} has {dataset.splits} split(s), not {trials}. Use --seeds to repeat runs on one.")
@@ -56,7 +66,9 @@ def run_experiment(
             experiment.variants.items(), range(1, (trials or dataset.splits) + 1), range(seeds)
         )
     ]
-    if fixed := {text.partition("=")[0].strip().lower() for text in overrides} & experiment.varied_keys:
+    overridden = {parse_override(text)[0] for text in overrides}
+    fixed = overridden & experiment.varied_keys
+    if fixed:
         raise ReidError(f"The experiment varies {min(fixed)}, so --set would make its variants alike. Leave it out.")
 
     results: dict[tuple[str, str], list[dict[str, Any]]] = {}

@@ -25,6 +25,7 @@ def rewind_log(folder: Path, step: int) -> None:
 
 
 def append_to_log(folder: Path, line: dict[str, Any]) -> None:
+    """Add a `line` of metrics, with its "step", to both logs in the run's `folder`."""
     with (folder / METRICS).open("a") as file:
         file.write(json.dumps(line) + "\n")
     _append_events(folder / EVENTS, [_event(line)])
@@ -39,7 +40,7 @@ def _event(line: dict[str, Any]) -> Any:
 
 
 def _append_events(path: Path, events: list[Any]) -> None:
-    """Written here and now: TensorBoard's own writer uses a thread, where a full disk would go unnoticed."""
+    """Written synchronously: TensorBoard's own writer uses a thread, in which a full disk would go unnoticed."""
     with path.open("ab") as file:
         for event in events:
             RecordWriter(file).write(event.SerializeToString())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from reid_fast.models.devices import best_device
 
-_PATIENCE = timedelta(hours=2)  # the others wait while the first process validates, saves and scores
+_TIMEOUT = timedelta(hours=2)  # the others wait while the first process validates, saves and scores
 
 
 @contextmanager
@@ -24,26 +24,29 @@ def joined() -> Iterator[None]:
         return
     if best_device().type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if best_device().type == "cuda" else "gloo", timeout=_PATIENCE)
+    dist.init_process_group("nccl" if best_device().type == "cuda" else "gloo", timeout=_TIMEOUT)
     yield
     dist.barrier()
     dist.destroy_process_group()
 
 
 def count() -> int:
+    """The number of processes."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """This process's number, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def leads() -> bool:
-    """Only the first process writes and reports."""
+    """Whether this is the first process, which alone writes and reports."""
     return rank() == 0
 
 
 def synchronised(module: nn.Module) -> nn.Module:
+    """The `module`, with its gradients averaged over the processes."""
     # A stream whose modality is missing from one process's share gets no gradient there.
     return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True) if count() > 1 else module
 
@@ -67,11 +70,12 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        """Every process computed the same loss, and their weights' gradients will be averaged, not summed."""
+        """Each process keeps its own rows. The factor undoes the averaging of weight gradients, which need a sum."""
         return count() * gradient[rank() :: count()]
 
 
 def all_equal(value: object) -> bool:
+    """Whether every process gives the same `value`."""
     values = [value] * count()
     if count() > 1:
         dist.all_gather_object(values, value)
@@ -79,6 +83,7 @@ def all_equal(value: object) -> bool:
 
 
 def mean(value: Tensor) -> Tensor:
+    """The mean of `value` over the processes."""
     if count() > 1:
         dist.all_reduce(value)
     return value / count()

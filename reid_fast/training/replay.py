@@ -1,4 +1,7 @@
-"""Replaying the forward and backward passes as one CUDA graph. HFF's launches outlast its arithmetic otherwise."""
+"""Replaying the forward and backward passes as one CUDA graph.
+
+Without it, launching HFF's many small kernels takes longer than running them.
+"""
 
 from collections.abc import Callable
 
@@ -11,15 +14,22 @@ from reid_fast.models.losses import Losses
 EAGER_STEPS = 2  # cuDNN picks its algorithms, and the kernels compile and check themselves
 
 
-class Replayed:
+class GraphReplay:
+    """Runs the first steps as usual, records the next, and from then on replays the recording."""
+
     def __init__(self) -> None:
         self._calls = 0
-        self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self._stream = torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
 
     def __call__(self, passes: Callable[..., Losses], *inputs: Tensor) -> Losses:
-        """`passes` must keep its shapes, never wait for the device, and replace the gradients and not add to them.
+        """Run or replay one step.
 
-        It is not stored: that cycle would keep a finished trainer on the GPU until the next garbage collection.
+        Args:
+            passes: The forward and backward passes. They must keep their shapes, never wait for the device, and
+                replace the gradients, not add to them. Storing this method would make a reference cycle, and keep a
+                finished trainer on the GPU until the next garbage collection, so it is passed each time.
+            inputs: Its arguments.
         """
         self._calls += 1
         if self._calls <= EAGER_STEPS:

@@ -1,0 +1,129 @@
+"""What a run learns from: its labelled images and, if it has them, a teacher, unlabelled crops and earlier weights."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reid_fast.core.errors import ReidError
+from reid_fast.core.files import sha256
+from reid_fast.data.dataset import Dataset, Sample, hold_out, identities_of, modalities_of, protocols_among
+from reid_fast.data.preprocess import decode
+from reid_fast.evaluation.protocols import matchable
+from reid_fast.formats.recipe import Recipe
+from reid_fast.formats.run import ExtraInputs
+from reid_fast.models.devices import best_device
+from reid_fast.models.network import Network
+from reid_fast.models.registry import load_network
+from reid_fast.models.trained import Trained
+from reid_fast.training.batches import PairSampler
+from reid_fast.training.distillation import teacher_vectors, unlabelled_samples
+from reid_fast.training.memory import plan_memory
+from reid_fast.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    """A run's images and earlier models, listed and checked against each other."""
+
+    recipe: Recipe
+    extra: ExtraInputs
+    samples: Sequence[Sample]
+    validation: Sequence[Sample]
+    unlabelled: Sequence[Sample]
+    digest: str  # so that --resume notices a change in any of them
+
+    @classmethod
+    def gather(cls, recipe: Recipe, dataset: Dataset, extra: ExtraInputs) -> "TrainingInputs":
+        """Opens no image, so it is quick.
+
+        Args:
+            recipe: Gives the share of identities to hold out.
+            dataset: Only its training split is used.
+            extra: The teacher, unlabelled crops and earlier weights.
+        """
+        samples, validation = _split(dataset, recipe)
+        listing: list[object] = [(os.path.relpath(s.path, dataset.root), s.identity, s.modality) for s in dataset.train]
+        unlabelled = []
+        if extra.teacher and not recipe.model.learns_from_teacher:
+            raise ReidError("Only the edge network learns from a teacher. Add --recipe edge.")
+        for folder in filter(None, (extra.teacher, extra.finetune)):
+            earlier = Trained.open(Path(folder))
+            _refuse_leak(earlier, recipe, dataset, validation)
+            listing.append(sha256(earlier.weights))
+        if extra.unlabelled:
+            if not extra.teacher:
+                raise ReidError("Unlabelled crops are learnt from a teacher. Give one with --teacher.")
+            unlabelled = unlabelled_samples(Path(extra.unlabelled), modalities_of(samples), dataset.root)
+            listing += [os.path.relpath(sample.path, extra.unlabelled) for sample in unlabelled]
+        digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+        return cls(recipe, extra, samples, validation, unlabelled, digest)
+
+    def trainer(self, checkpoint: Path | None = None) -> Trainer:
+        """Check that a step fits in memory, and only then decode the images and fetch the weights.
+
+        Args:
+            checkpoint: The state to continue from, if the run has one.
+        """
+        recipe, extra = self.recipe, self.extra
+        device = best_device()
+        images_per_step = PairSampler(self.samples, recipe.batch, recipe.seed).batch_size * (
+            2 if self.unlabelled else 1
+        )
+        recompute = plan_memory(recipe, modalities_of(self.samples), images_per_step, device)
+
+        earlier = self._network_to_finetune(Path(extra.finetune)) if extra.finetune and not checkpoint else None
+        for sample in self.validation:  # a corrupt one stops the run now, not at the first validation
+            decode(sample.path)
+        targets = teacher_vectors(Path(extra.teacher), [*self.samples, *self.unlabelled]) if extra.teacher else None
+        pretrained = recipe.model.pretrained and not (checkpoint or earlier)
+        trainer = Trainer(recipe, self.samples, device, pretrained, self.unlabelled, targets, recompute)
+        if checkpoint:
+            trainer.restore(checkpoint)
+        elif earlier:
+            trainer.network.load_state_dict(earlier.state_dict())
+        return trainer
+
+    def _network_to_finetune(self, folder: Path) -> Network:
+        earlier = Trained.open(folder)
+        modalities = modalities_of(self.samples)
+        if earlier.config != self.recipe.model:
+            raise ReidError(f"The recipe's network is not that of {folder}. Leave the model settings alone.")
+        missing = set(modalities) - set(earlier.modalities)
+        if missing and earlier.config.streams_per_modality:
+            raise ReidError(f"{folder} has no stream for {min(missing)} images. Train afresh.")
+        return load_network(earlier.config, modalities, earlier.weights)
+
+
+def _refuse_leak(earlier: Trained, recipe: Recipe, dataset: Dataset, validation: Sequence[Sample]) -> None:
+    """An earlier model must not have been trained on this run's validation or test identities."""
+    folder = earlier.weights.parent
+    if dataset.splits > 1 and earlier.trial != recipe.trial:
+        raise ReidError(f"{folder} may have been trained on this trial's test people. Add: --set trial={earlier.trial}")
+    if earlier.run and earlier.run.record.data == str(dataset.root.resolve()):
+        held_out = earlier.run.record.validation_identities
+        if set(identities_of(validation)) - set(held_out):
+            share = earlier.run.recipe.validation
+            raise ReidError(f"{folder} was trained on this run's validation people. Add: --set validation={share}")
+
+
+def _split(dataset: Dataset, recipe: Recipe) -> tuple[Sequence[Sample], list[Sample]]:
+    """Training and validation images. Training never opens a test image."""
+    count = len(identities_of(dataset.train))
+    if count < 2:
+        raise ReidError(
+            f"{dataset.root} has {count} training {'identity' if count == 1 else 'identities'}, and the "
+            "losses compare different people. Add training images of at least two."
+        )
+    samples, validation = hold_out(dataset.train, recipe.validation, salt="validation")
+    keeps_every_modality = modalities_of(samples) == modalities_of(dataset.train)
+    if validation and keeps_every_modality and all(map(matchable, protocols_among(validation))):
+        return samples, validation
+    if recipe.validation:
+        logger.warning("Too few identities can be matched to hold any out, so this run has no validation.")
+    return dataset.train, []
