@@ -1,13 +1,17 @@
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import reid_fast
+from reid_fast.data.dataset import Sample
 from reid_fast.formats.run import WEIGHTS
+from tests.doubles import COLOURS, ColourModel, calibration, patch
 from tests.helpers import ROOT, TINY, each_network, python
 
 
@@ -162,11 +166,41 @@ def test_explain_draws_four_pictures_whatever_the_identities_are_called(cli, mad
             assert len(picture.getcolors(1 << 20)) > 50
 
 
-def test_demo(cli, data):
+def test_demo_reports_on_the_bundle_that_it_built(cli, data):
+    from tests.videos import read
+
     result = cli("demo", "--data", data, "--recipe", TINY)
     assert result.ok, result.err
-    for title in ("Search results: ", "Tracked clip: "):
-        assert Path(result.out.rpartition(title)[2].splitlines()[0]).is_file()
+    (run,), (bundle,) = Path("runs").iterdir(), Path("bundles").iterdir()
+    assert f"Bundle: {bundle} (fp16" in result.out
+    printed_map = float(re.search(r"^infrared to visible(?: +\S+){4} +(\S+)", result.out, re.M)[1])
+    run_map = json.loads(cli("evaluate", run, "--data", data, "--json").out)["mean_ap"]
+    assert printed_map == pytest.approx(100 * run_map, abs=2)
+
+    first_queries = [np.asarray(Image.open(path).convert("L")) for path in data.glob("test/infrared/0012/*")]
+    tile = (
+        Image.open(run / "search.png").convert("L").crop((8, 8, 8 + 96, 8 + 192)).resize(first_queries[0].shape[::-1])
+    )
+    assert min(np.abs(np.asarray(tile, int) - query).mean() for query in first_queries) < 5
+
+    assert reid_fast.Gallery(run / "clip.db").names() == ["0012", "0013", "0014"]
+    frames = read(run / "clip.mp4")
+    assert [seconds for _, seconds, _ in frames] == [round(k / 15, 3) for k in range(200)]
+    by_day, by_night = (np.median(np.ptp(frames[k][2], axis=2)) for k in (50, 150))
+    assert by_day > 20 > 3 > by_night
+
+
+def test_the_demos_clip_names_those_enrolled_and_nobody_else(tmp_path):
+    from reid_fast.onboard.demo import track_generated_clip
+
+    model, samples = ColourModel(), []
+    model.modalities, model.calibration = ("visible",), calibration
+    for name, colour in COLOURS.items():
+        Image.fromarray(patch(colour)).save(tmp_path / f"{name}.png")
+        samples += [Sample(tmp_path / f"{name}.png", name, "visible", 0)] * 4
+    account = track_generated_clip(model, samples, tmp_path / "clip.mp4")
+    named, enrolled, wrong = map(int, re.findall(r"\d+", account))
+    assert (enrolled > 150, named > 0.9 * enrolled, wrong) == (True, True, 0), account
 
 
 def corrupt_image(root):

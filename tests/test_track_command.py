@@ -48,7 +48,7 @@ def parsed(text):
 def test_track_writes_all_three_outputs(cli, bundles, clip, tmp_path):
     result = cli("track", bundles["fp32"], clip, *BOXES, "--mot", "out.txt", "--video", "out.mp4")
     assert result.ok, result.err
-    track = {"id": 1, "box": [5, 5, 25, 45], "confidence": None, "name": None, "nearest": None, "score": None}
+    track = {"id": 1, "box": [4, 4, 24, 44], "confidence": None, "name": None, "nearest": None, "score": None}
     assert parsed(result.out)[3:5] == [
         {"frame": 4, "time": 0.12, "tracks": []},
         {"frame": 5, "time": 0.16, "tracks": [track]},
@@ -128,16 +128,19 @@ def test_a_url_in_the_wrong_place_does_not_show_its_password(cli, clip, argument
 def test_false_colour_is_drawn_as_it_came_and_an_odd_frame_ends_nothing(cli, bundles, clip):
     heat = cv2.resize(np.random.default_rng(0).integers(0, 256, (6, 8), np.uint8), (160, 120))
     thermal = cv2.applyColorMap(heat, cv2.COLORMAP_JET)[..., ::-1]
+    menu = cv2.resize(np.random.default_rng(1).integers(0, 256, (12, 16, 3), np.uint8), (160, 120))
     Path("frames").mkdir()
-    for number, picture in enumerate([thermal, thermal, thermal, thermal, thermal, thermal], 1):
+    for number, picture in enumerate([thermal, thermal, menu, thermal, thermal, thermal], 1):
         Image.fromarray(picture).save(f"frames/{number}.png")
     Path("frames/4.png").write_bytes(b"cut short")
     command = "track", bundles["fp32"], "frames", "--modality", "infrared", "--detections", "det.txt"
     result = cli(*command, "--video", "out.mp4")
     lines = parsed(result.out)
-    assert (result.ok, [line["frame"] for line in lines if line.get("unreadable")]) == (True, [4])
+    assert (result.ok, [line["frame"] for line in lines if line.get("unreadable")]) == (True, [3, 4])
     assert [track["id"] for track in lines[-1]["tracks"]] == [1]
     assert np.median(np.abs(read("out.mp4")[0][2].astype(int) - thermal)) < 10
+    Path("frames/3.png").replace("frames/1.png")
+    assert "palette" in cli(*command).err
 
 
 def test_sigterm_closes_the_outputs_of_a_live_stream(start, tmp_path):

@@ -59,7 +59,7 @@ def track(
     """Follow people through a video and name those who are enrolled. Prints a line of JSON per frame."""
     from reid_fast.onboard.detection.mot import MotFile
     from reid_fast.onboard.video.outputs import Outputs
-    from reid_fast.onboard.video.pipeline import Detect, track_video
+    from reid_fast.onboard.video.pipeline import boxes_from_detector, boxes_from_file, track_video
     from reid_fast.onboard.video.sources import find_source
 
     if (detections is None) == (detector is None):
@@ -69,31 +69,38 @@ def track(
     inputs = [model, detections, *video_source.files]
     inputs += _with_companions(gallery, "-journal") + _with_companions(detector, ".data", "_data")
     check_outputs([mot, video], inputs, overwrite)
+
+    mot_file = None
+    if detections:
+        mot_file = MotFile(detections, person_class, video_source.frame_labels, frame_numbers and frame_numbers.value)
+        mot_file.check_scores(min_score)
+        detect = boxes_from_file(mot_file)
     embedder = reid_fast.load(model, backend.value)
-    known = reid_fast.Gallery(gallery, embedder, create=False) if gallery else None
-    if known and not known.calibration:
+    enrolled = reid_fast.Gallery(gallery, embedder, create=False) if gallery else None
+    if enrolled and not enrolled.calibration:
         logger.warning(f"{gallery} has no threshold, so tracks get no names. Run: reid-fast gallery calibrate")
-    detect: Detect
     if detector:
         from reid_fast.onboard.detection.detector import Detector
 
-        find = Detector(detector, backend.value, tiles, person_class, detector_family)
-        detect = lambda number, pixels: find(pixels, color)  # noqa: E731
-    elif detections:
-        detect = MotFile(detections, person_class, video_source.frame_labels, frame_numbers and frame_numbers.value)
-        detect.check_scores(min_score)
-    frame_number = detect.frame_number if isinstance(detect, MotFile) else int
+        detect = boxes_from_detector(Detector(detector, backend.value, tiles, person_class, detector_family), color)
+    tracker = reid_fast.Tracker(embedder, enrolled, min_score=min_score, memory=memory)
 
-    tracker = reid_fast.Tracker(embedder, known, min_score=min_score, memory=memory)
     with _stopping() as stop, closing(outputs):
         summary = track_video(
-            video_source, detect, tracker, outputs, modality_of(modality, black_hot), color, stop, frame_number
+            video_source,
+            detect,
+            tracker,
+            outputs,
+            modality_of(modality, black_hot),
+            color,
+            stop=stop,
+            frame_number=mot_file.frame_number if mot_file else int,
         )
     discard_unsent(sys.stdout)
-    if not outputs.all_gone:  # as after `| head`
+    if not outputs.all_gone:  # after `| head`, nothing more is wanted
         _log_summary(summary)
-    if isinstance(detect, MotFile) and summary.finished:
-        detect.check_length(summary.frames + summary.dropped)
+    if mot_file and summary.finished:
+        mot_file.check_length(summary.frames + summary.dropped)
 
 
 def _with_companions(file: Path | None, *endings: str) -> list[Path]:

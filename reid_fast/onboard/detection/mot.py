@@ -96,6 +96,7 @@ class MotFile:
         table = table[np.argsort(table[:, _FRAME], kind="stable")]
         corners = table[:, [_LEFT, _TOP]] - _FIRST_PIXEL
         self._frames = table[:, _FRAME].copy()
+        self.has_scores = _has_scores(table)
         self._people = Detections(np.hstack([corners, corners + table[:, [_WIDTH, _HEIGHT]]]), _scores(table))
         if self._labels and not np.isin(self._frames, self._labels).any():
             raise ReidError(f"No frame with a person in {path} is in the folder. Check that the two belong together.")
@@ -244,9 +245,12 @@ def _usable_rows(path: Path, table: Table) -> Table:
     return table[usable]
 
 
+def _has_scores(table: Table) -> bool:
+    scores = table[:, _SCORE]
+    return not (np.isnan(scores) | (scores == _NOT_GIVEN)).all()  # beside other scores, -1 is just a low one
+
+
 def _scores(table: Table) -> NDArray[np.float64]:
     scores = table[:, _SCORE]
-    is_missing = np.isnan(scores)
-    if (is_missing | (scores == _NOT_GIVEN)).all():  # beside other scores, -1 is just a low one
-        return np.ones(len(scores))
+    is_missing = np.isnan(scores) | (not _has_scores(table))
     return np.where(is_missing, 1.0, scores)

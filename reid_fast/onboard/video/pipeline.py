@@ -8,11 +8,13 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.types import Color, Modality, Pixels
+from reid_fast.core.types import Boxes, Color, Modality, Pixels
 from reid_fast.data.preprocess import for_display, to_intensity
 from reid_fast.onboard.detection.boxes import Detections
+from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.tracker import Tracker
 from reid_fast.onboard.video.frames import VideoFrame, VideoSource, current_frames
@@ -20,7 +22,20 @@ from reid_fast.onboard.video.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
-Detect = Callable[[int, Pixels], Detections]  # from a frame's number and pixels
+# From a frame's number and pixels to its boxes, and their scores if they have any.
+Detect = Callable[[int, Pixels], tuple[Boxes, ArrayLike | None]]
+
+
+def boxes_from_file(file: MotFile) -> Detect:
+    def detect(number: int, _: Pixels) -> tuple[Boxes, ArrayLike | None]:
+        boxes, scores = file(number)
+        return boxes, scores if file.has_scores else None
+
+    return detect
+
+
+def boxes_from_detector(detector: Callable[[Pixels, Color], Detections], color: Color) -> Detect:
+    return lambda _, pixels: detector(pixels, color)
 
 
 class Summary(NamedTuple):
@@ -72,7 +87,7 @@ def track_video(
 
             after.restart()
             if outputs.wants_pictures:
-                outputs.write_picture(for_display(current.original, color), frame.time, tracks, unix_time)
+                outputs.write_picture(for_display(current.original, "rgb"), frame.time, tracks, unix_time)
                 after.lap("video output")
             more = {"unix_time": unix_time} if unix_time else {}
             if not is_readable:
