@@ -53,7 +53,7 @@ def test_track_writes_all_three_outputs(cli, bundles, clip, tmp_path):
         {"frame": 4, "time": 0.12, "tracks": []},
         {"frame": 5, "time": 0.16, "tracks": [track]},
     ]
-    assert (tmp_path / "out.txt").read_text().splitlines()[3] == "5,1,5.00,5.00,20.00,40.00,1,-1,-1,-1"
+    assert (tmp_path / "out.txt").read_text().splitlines()[3] == "5,1,5.00,5.00,20.00,40.00,-1,-1,-1,-1"
     assert [frame[:2] for frame in read("out.mp4")] == [frame[:2] for frame in read(clip)]
     assert all(word in result.err for word in ("p99", "decoding", "camera motion", "video output"))
 

@@ -10,7 +10,8 @@ from reid_fast.cli.build import build, default_bundle
 from reid_fast.cli.evaluate import evaluate
 from reid_fast.cli.train import train
 
-_QUERIES, _MATCHES = 5, 8
+_QUERIES = 5
+_MATCHES_PER_QUERY = 8
 
 
 def demo(
@@ -28,16 +29,21 @@ def demo(
     dataset = read_dataset(data or generated_set())
     require_matchable(dataset.protocols)
     run = new_folder(recipe)
-    bundle, sheet = default_bundle(run, "fp16"), run / "search.png"
-    train(recipe, data, run, settings=["validation=0.2"] if recipe == "demo" else None)  # enough people for a threshold
+    hold_out_enough_for_a_threshold = ["validation=0.2"] if recipe == "demo" else None
+    train(recipe, data, run, settings=hold_out_enough_for_a_threshold)
+    bundle = default_bundle(run, "fp16")
     build(run, fp16=True, out=bundle)
     evaluate(bundle, data or dataset.root)
 
     trial = dataset.protocols[0].trials[0]
-    queries = list({sample.identity: sample for sample in trial.query}.values())[:_QUERIES]
+    query_of_person = {sample.identity: sample for sample in trial.query}
+    queries = list(query_of_person.values())[:_QUERIES]
     gallery = [sample for sample in trial.gallery if sample not in queries]
-    model, video = reid_fast.load(bundle), run / "clip.mp4"
-    results = search(model, queries, gallery, _MATCHES)
+    model, sheet = reid_fast.load(bundle), run / "search.png"
+    results = search(model, queries, gallery, _MATCHES_PER_QUERY)
     draw_sheet(results, sheet, {sample.path: sample.identity for sample in (*queries, *gallery)})
     print(f"Search results: {sheet}")
-    print(track_generated_clip(model, samples_of(dataset.protocols), video), f"Tracked clip: {video}", sep="\n")
+
+    video = run / "clip.mp4"
+    print(track_generated_clip(model, samples_of(dataset.protocols), video))
+    print(f"Tracked clip: {video}")

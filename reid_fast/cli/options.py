@@ -34,7 +34,10 @@ Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help
 
 
 def modality_of(option: ModalityName | None, black_hot: bool = False) -> "Modality | None":
-    return option.value if option else "infrared" if black_hot else None
+    """The modality that the user gave. Only a thermal picture can be black-hot, so that option gives it too."""
+    if option:
+        return option.value
+    return "infrared" if black_hot else None
 
 
 def color_of(black_hot: bool) -> "Color":
@@ -42,4 +45,5 @@ def color_of(black_hot: bool) -> "Color":
 
 
 def overrides_of(settings: list[str] | None, steps: int | None) -> list[str]:
+    """--set and --steps, as changes to a recipe."""
     return [*(settings or []), *([f"schedule.steps={steps}"] if steps else [])]

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -21,6 +21,11 @@ from reid_fast.cli.options import (
 )
 from reid_fast.core.errors import ReidError
 from reid_fast.core.overwrite import check_outputs
+
+if TYPE_CHECKING:
+    from reid_fast import Gallery
+    from reid_fast.core.types import Vectors
+    from reid_fast.data.dataset import Sample
 
 
 def search(
@@ -43,7 +48,6 @@ def search(
     from reid_fast.data.folders import IMAGE_SUFFIXES
     from reid_fast.evaluation import search as searching
     from reid_fast.evaluation.protocols import embed_samples
-    from reid_fast.evaluation.search import check_sheet, draw_sheet
 
     paths = [path for query in queries for path in searching.pictures(query)]
     is_gallery_file = gallery.is_file() and gallery.suffix.lower() not in IMAGE_SUFFIXES
@@ -52,23 +56,19 @@ def search(
             raise ReidError("A sheet shows a folder's pictures, and this is a gallery file. Leave --sheet out.")
         check_outputs([sheet], [model, *paths, *searching.pictures(gallery)], overwrite)
     embedder = reid_fast.load(model, backend.value)
-    asked = [searching.as_sample(embedder, path, modality_of(modality, black_hot), "--modality") for path in paths]
-    color = color_of(black_hot)
+    query_modality, color = modality_of(modality, black_hot), color_of(black_hot)
+    query_samples = [searching.as_sample(embedder, path, query_modality, "--modality") for path in paths]
     if is_gallery_file:
-        vectors = embed_samples(embedder, asked, color)
+        vectors = embed_samples(embedder, query_samples, color)
         with reid_fast.Gallery(gallery, embedder, create=False) as people:
-            found = {
-                name: iter(people.search(vectors[[sample.modality == name for sample in asked]], name, top))
-                for name in {sample.modality for sample in asked}
-            }
-        _print_people(paths, [next(found[sample.modality]) for sample in asked], as_json)
+            _print_people(paths, _search_people(people, vectors, query_samples, top), as_json)
         return
-    known = searching.gallery_samples(embedder, gallery, modality_of(gallery_modality))
+    gallery_samples = searching.gallery_samples(embedder, gallery, modality_of(gallery_modality))
     if sheet:
-        check_sheet(sheet, asked, known, top)
-    results = searching.search(embedder, asked, known, top, color)
+        searching.check_sheet(sheet, query_samples, gallery_samples, top)
+    results = searching.search(embedder, query_samples, gallery_samples, top, color)
     if sheet:
-        draw_sheet(results, sheet, overwrite=overwrite)
+        searching.draw_sheet(results, sheet, overwrite=overwrite)
     if as_json:
         print(json.dumps([asdict(result) for result in results], indent=2, default=str))
         return
@@ -76,6 +76,15 @@ def search(
         print(result.query)
         for rank, match in enumerate(result.matches, 1):
             print(f"{rank:4}  {match.score:6.3f}  {match.path}")
+
+
+def _search_people(gallery: "Gallery", vectors: "Vectors", queries: "list[Sample]", top: int) -> list[list[Any]]:
+    """Each query's matches. The queries of one modality are searched for together."""
+    matches_by_row: dict[int, list[Any]] = {}
+    for modality in {query.modality for query in queries}:
+        rows = [row for row, query in enumerate(queries) if query.modality == modality]
+        matches_by_row.update(zip(rows, gallery.search(vectors[rows], modality, top), strict=True))
+    return [matches_by_row[row] for row in range(len(queries))]
 
 
 def _print_people(paths: list[Path], found: list[list[Any]], as_json: bool) -> None:

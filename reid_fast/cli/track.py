@@ -72,7 +72,8 @@ def track(
 
     mot_file = None
     if detections:
-        mot_file = MotFile(detections, person_class, video_source.frame_labels, frame_numbers and frame_numbers.value)
+        numbering = frame_numbers.value if frame_numbers else None
+        mot_file = MotFile(detections, person_class, video_source.frame_labels, numbering)
         mot_file.check_scores(min_score)
         detect = boxes_from_file(mot_file)
     embedder = reid_fast.load(model, backend.value)

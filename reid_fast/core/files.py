@@ -37,7 +37,12 @@ def cache_folder() -> Path:
 
 
 def cached_folder(name: str, write: Callable[[Path], object]) -> Path:
-    """A folder in the cache. Of several processes that miss it, one calls `write` and the others wait."""
+    """A folder in the cache. Of several processes that miss it, one calls `write` and the others wait.
+
+    Args:
+        name: The folder's name, which has to change whenever its contents would.
+        write: Makes the folder at the path that it is given, whole or not at all, as `staged` does.
+    """
     folder = cache_folder() / name
     if not folder.is_dir():
         with locked(folder.with_name(f".{name}.lock"), wait=True):
@@ -48,7 +53,12 @@ def cached_folder(name: str, write: Callable[[Path], object]) -> Path:
 
 @contextmanager
 def locked(path: Path, wait: bool) -> Iterator[None]:
-    """Hold a lock that ends with the process. Without `wait`, raise BlockingIOError if another holds it."""
+    """Hold a lock that ends with the process.
+
+    Args:
+        path: The lock's file, which is created if need be.
+        wait: Whether to wait for another holder. Without it, that raises BlockingIOError.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -182,7 +192,14 @@ def write_record(path: Path, record: msgspec.Struct) -> None:
 
 
 def read_record(path: Path, kind: type[T], newest_format: int, remedy: str) -> T:
-    """Read a JSON record, refusing one whose format is newer than this version knows."""
+    """Read a JSON record, refusing one whose format is newer than this version knows.
+
+    Args:
+        path: The file.
+        kind: The type to decode it as.
+        newest_format: The highest `format` that this version reads.
+        remedy: What to tell the user to do if the file is damaged.
+    """
     text = path.read_bytes()
     try:
         fields = json.loads(text)

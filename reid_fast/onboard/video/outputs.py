@@ -167,6 +167,7 @@ class Outputs:
 
     def close(self) -> None:
         with ExitStack() as stack:
-            for output in filter(None, (self._mot, self._video)):
-                stack.enter_context(suppress(BrokenPipeError))
-                stack.callback(output.close)
+            for output in (self._mot, self._video):
+                if output is not None:
+                    stack.enter_context(suppress(BrokenPipeError))
+                    stack.callback(output.close)
