@@ -9,17 +9,19 @@ from reid_fast.core.errors import ReidError
 if TYPE_CHECKING:
     from reid_fast.onboard.detection.detector import Detector
     from reid_fast.onboard.gallery.gallery import Gallery
+    from reid_fast.onboard.tracking.settings import TrackerSettings
     from reid_fast.onboard.tracking.tracker import Tracker
     from reid_fast.runtime.load import load
 
 __version__ = "0.3.0"
-__all__ = ["Detector", "Gallery", "ReidError", "Tracker", "__version__", "load"]
+__all__ = ["Detector", "Gallery", "ReidError", "Tracker", "TrackerSettings", "__version__", "load"]
 
 # Each of these is imported when it is first used, so that a program pays only for what it needs.
 _MODULES = {
     "Detector": "reid_fast.onboard.detection.detector",
     "Gallery": "reid_fast.onboard.gallery.gallery",
     "Tracker": "reid_fast.onboard.tracking.tracker",
+    "TrackerSettings": "reid_fast.onboard.tracking.settings",
     "load": "reid_fast.runtime.load",
 }
 

@@ -13,7 +13,6 @@ from reid_fast.data.preprocess import decode
 from tests.doubles import COLOURS, ColourModel, calibration, patch
 from tests.helpers import SHARED, needs_real_data
 
-pytest.importorskip("trackforge")
 GROUND = cv2.resize(np.random.default_rng(0).integers(200, size=(40, 60, 3), dtype=np.uint8), (600, 400))
 
 
@@ -59,14 +58,6 @@ def test_people_who_meet_and_turn_back_keep_their_ids():
     for gap in [*range(60, 0, -4), *range(0, 60, 4)]:
         ids = scene.ids(("red", 150 - gap), ("green", 150 + gap)) if gap > 8 else scene.ids()
     assert ids == [1, 2]
-
-
-def test_a_settled_track_is_embedded_twice_a_second():
-    scene = Scene()
-    scene.show(("red", 10), ("green", 100), frames=10)
-    before = scene.model.crops
-    scene.show(("red", 10), ("green", 100), frames=100)
-    assert scene.model.crops - before == pytest.approx(2 * 20, abs=2)
 
 
 def test_lookalikes_keep_their_ids_under_a_jerking_camera():

@@ -42,7 +42,7 @@ _COMMANDS: tuple[Command, ...] = (
 _EXTRAS = {
     **dict.fromkeys(("torch", "timm", "tensorboard", "matplotlib", "sklearn"), "train"),
     **dict.fromkeys(("onnxscript", "onnx_graphsurgeon"), "export"),
-    **dict.fromkeys(("av", "anyascii", "trackforge"), "video"),
+    **dict.fromkeys(("av", "anyascii"), "video"),
     "transformers": "detector",
     "spectral": "envi",
 }

@@ -1,17 +1,13 @@
 """Which tracks may claim a name from the gallery."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from reid_fast.core.errors import ReidError
-from reid_fast.core.types import Boxes, Modality, Vectors
+from reid_fast.core.types import Modality, Vectors
 from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery
-from reid_fast.onboard.gallery.snapshot import Match, Snapshot
-from reid_fast.onboard.tracking.people import Person
 
 SIGHTINGS_FOR_A_NAME = 3
 _NAME_LASTS = 2.0  # seconds without a clear sighting
@@ -120,36 +116,3 @@ class Namer:
                 f"{self._gallery.path} is used with {self._gallery.model.folder}, whose weights are not those of "
                 f"{self._model.folder}. Give both the same model."
             )
-
-
-def name_people(
-    gallery: Snapshot,
-    people: Sequence[Person],
-    boxes: Boxes,
-    sightings: Mapping[Person, Vectors],
-    modality: Modality,
-    time: float,
-) -> list[tuple[str | None, str | None, float | None]]:
-    """A name goes to the track that scores highest for it. The others do not get their second choice."""
-    widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
-    lowest = gallery.calibration.min_height.get(modality, 0) if gallery.calibration else 0
-    large = ((heights >= lowest) & (widths >= _NARROWEST * heights)).tolist()
-    for person, is_large in zip(people, large, strict=True):
-        if is_large and person in sightings:
-            person.evidence.add(sightings[person])
-            person.sighted, person.match = time, None
-        elif person.evidence.count and time - person.sighted > _NAME_LASTS:
-            person.forget_name()
-    # The mean vector is not scaled to unit length, so its score is the mean of single pictures', as calibrated.
-    if asking := [person for person in people if person.evidence.count and not person.match]:
-        queries = np.array([person.evidence.value for person in asking], np.float32)
-        for person, matches in zip(asking, gallery.search(queries, modality, k=1), strict=True):
-            person.match = matches[0] if matches else None
-
-    claims: dict[str, tuple[Person, Match]] = {}
-    for person, is_large in zip(people, large, strict=True):
-        if (match := person.match) and match.accepted and is_large and person.evidence.count >= SIGHTINGS_FOR_A_NAME:
-            rival = claims.get(match.name)
-            claims[match.name] = rival if rival and rival[1].score >= match.score else (person, match)
-    named = {person: name for name, (person, _) in claims.items()}
-    return [(named.get(p), p.match.name, p.match.score) if p.match else (None, None, None) for p in people]

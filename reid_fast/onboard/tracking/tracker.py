@@ -1,81 +1,87 @@
 """Boxes in, tracks with names out, a frame at a time."""
 
+import dataclasses
 import time as clock
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.types import Boxes, Color, Modality, Vectors
-from reid_fast.data.frames import as_boxes, clip_boxes
+from reid_fast.core.types import Boxes, Color, Modality, Size, Vectors
+from reid_fast.data.frames import as_boxes, clip_boxes, scores_of
 from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery
 from reid_fast.onboard.stopwatch import Stopwatch
-from reid_fast.onboard.tracking.motion import Association, CameraMotion, covered_shares
-from reid_fast.onboard.tracking.naming import SIGHTINGS_FOR_A_NAME, name_people
-from reid_fast.onboard.tracking.people import People, Person
+from reid_fast.onboard.tracking.appearance import drawn_figures
+from reid_fast.onboard.tracking.association import Association
+from reid_fast.onboard.tracking.camera import Affine, CameraMotion
+from reid_fast.onboard.tracking.naming import Namer, Naming, Sighting
+from reid_fast.onboard.tracking.observations import Floats, Indices, observe
+from reid_fast.onboard.tracking.settings import TrackerSettings
 
 MAX_BOXES = 2000
-HIDDEN, MOSTLY_HIDDEN = 0.15, 0.5  # shares of a box that another covers
-REFRESH = 0.5  # seconds between embeddings of a settled track
-WAIT, WAIT_HIDDEN = 2, 10  # frames for which a new tracklet may go unreported, in the clear and at most
-_MAX_GAP = 5.0  # seconds between frames beyond which motion says nothing
-_SLOW = 0.3  # seconds between frames beyond which no track is held back
+_NO_GALLERY = Naming(None, None, None, None)
 
 
 class Track(NamedTuple):
+    """One person in one frame."""
+
     id: int  # stays with a person who leaves and returns
-    row: int  # of the boxes given
-    box: tuple[float, float, float, float]
+    row: int | None  # of the boxes given, or None where the box is predicted
+    box: tuple[float, float, float, float]  # x1, y1, x2, y2, as given or as predicted
     name: str | None  # who this is, if that can be claimed
     nearest: str | None  # the closest person in the gallery, which is no claim
-    score: float | None  # with `name`, or else with `nearest`
-
-
-@dataclass
-class _Tracklet:
-    person: Person | None = None
-    due: float = -np.inf  # when to embed it next
-    sightings: int = 0  # clear ones, since its person changed
-    hidden: int = 0  # frames in a row
-    waited: int = 0  # frames without a person
-    frame: int = -1  # the last that it was in
-
-    def shows_one_person(self, covered: float, from_the_front: float) -> bool:
-        """People who cross soon part again. Those who stay side by side have to be taken as they are."""
-        self.hidden = self.hidden + 1 if covered > HIDDEN else 0
-        return not self.hidden or (self.hidden > WAIT_HIDDEN and from_the_front <= MOSTLY_HIDDEN)
+    score: float | None  # the similarity to `nearest`
+    reason: str | None = None  # why the gallery gives no name
+    confidence: float | None = None  # the detector's score, if it gave one
+    predicted: bool = False  # whether the box comes from motion, on a frame that the detector skipped
 
 
 class Tracker:
-    """For one video, from one thread.
+    """Follows people through one video, from one thread.
 
-    A box that scores under `min_score` may continue a track, but starts none. Someone unseen for `memory` seconds
-    is forgotten, and returns with a new id.
+    Args:
+        model: Embeds the boxes. Any model serves, with the same settings.
+        gallery: The people to name, if any.
+        min_score: Short for that field of `settings`: a box below it may continue a track, but starts none.
+        memory: Likewise: the seconds after which someone out of sight is forgotten, and returns with a new id.
+        settings: Everything that can be changed. The default is `TrackerSettings()`.
     """
 
     def __init__(
-        self, model: Embedder, gallery: Gallery | None = None, min_score: float = 0.5, memory: float = 120.0
+        self,
+        model: Embedder,
+        gallery: Gallery | None = None,
+        min_score: float | None = None,
+        memory: float | None = None,
+        settings: TrackerSettings | None = None,
     ) -> None:
-        if not memory >= 0:
-            raise ReidError(f"memory is {memory}. Give 0 or more seconds.")
-        self.model, self.gallery, self.min_score, self.memory = model, gallery, min_score, memory
+        self.model, self.gallery = model, gallery
+        self.settings = settings or TrackerSettings()
+        if min_score is not None:
+            self.settings = dataclasses.replace(self.settings, min_score=min_score)
+        if memory is not None:
+            self.settings = dataclasses.replace(self.settings, memory=memory)
+        self._namer = None if gallery is None else Namer(gallery, model)
+        self._figures: dict[Modality, Vectors] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everyone, as before another video. Ids start from 1 again, and time may start anywhere."""
         self.stopwatch = Stopwatch()
-        self._camera, self._association, self._people = CameraMotion(), Association(), People()
-        self._tracklets: dict[int, _Tracklet] = {}
-        self._frame, self._time, self._size = 0, -np.inf, (0, 0)
+        self._camera = CameraMotion()
+        self._association: Association | None = None
+        self._time = -np.inf
+        self._size: Size | None = None
         self._modality: Modality | None = None
-        self._snapshot = gallery.snapshot() if gallery else None
-        self._stalled, self._slow = 0, False  # frames in a row with a clear box unreported; whether frames are rare
-        if self._snapshot:
-            self._require_one_model(self._snapshot.checksum)
+        if self._namer:
+            self._namer.reset()
 
     def update(
         self,
         frame: Any,
-        boxes: ArrayLike,
+        boxes: Any,
         modality: Modality | None = None,
         time: float | None = None,
         scores: ArrayLike | None = None,
@@ -84,141 +90,146 @@ class Tracker:
     ) -> list[Track]:
         """The tracks in this frame, in the order of their boxes. Call it for frames without boxes too.
 
-        `frame`, `boxes`, `modality` and `color` are as for `embed_boxes`. `time` is in seconds, and defaults to the
-        clock. `camera_motion` is a 2x3 map from the last frame's pixels to this one's, in place of the estimate.
+        Args:
+            frame: As for `embed_boxes`.
+            boxes: As for `embed_boxes`. None means that the detector did not run on this frame: the tracks are then
+                carried on by their motion, and marked as predicted.
+            modality: As for `embed_boxes`.
+            time: In seconds. The default is the clock, which suits a live camera but not a recording.
+            scores: The detector's, one for each box. The default is those that `boxes` carries, if any.
+            color: As for `embed_boxes`.
+            camera_motion: A 2x3 map from the last frame's pixels to this one's, in place of the estimate.
         """
         self.stopwatch.restart()
         frame, modality, color = self.model.checked_frame(frame, modality, color)
-        time, given = clock.monotonic() if time is None else time, as_boxes(boxes)
-        confidence = np.full(len(given), np.inf) if scores is None else np.asarray(scores, np.float64)
-        motion = None if camera_motion is None else np.asarray(camera_motion, np.float64)
-        _check(given, confidence, motion, time, self._time)
-        rects, inside = clip_boxes(given, *frame.shape[:2])
-        rows, clipped = (
-            np.flatnonzero(inside),
-            np.hstack([rects[:, :2], rects[:, :2] + rects[:, 2:]]).astype(np.float64),
-        )
-        self._begin(time, modality, frame.shape[:2])
+        time = _checked_time(time, self._time)
+        given = _checked_boxes(boxes)
+        confidences = None if boxes is None else _checked_scores(scores_of(boxes) if scores is None else scores, given)
+        given_motion = _checked_motion(camera_motion)
 
-        if motion is None and isinstance(frame, np.ndarray):
-            motion = self._camera.update(frame, clipped)
-        self.stopwatch.lap("camera motion")
-
-        found = self._association.update(clipped, confidence[rows] >= self.min_score, motion)
-        rows, clipped = rows[list(found)], clipped[list(found)]
-        tracklets = [self._tracklets.setdefault(key, _Tracklet()) for key in found.values()]
-        shares = covered_shares(clipped)
-        nearer = clipped[:, 3] >= clipped[:, 3, None]  # whoever stands lower in the picture is in front
-        covers = zip(tracklets, *(x.max(axis=1, initial=0).tolist() for x in (shares, shares * nearer)), strict=True)
-        clear = np.array([tracklet.shows_one_person(*cover) for tracklet, *cover in covers], bool)
-        wanted = [k for k, tracklet in enumerate(tracklets) if self._worth_embedding(tracklet, clear[k])]
-        self.stopwatch.lap("association")
-
-        vectors = self.model.embed_boxes(frame, clipped[wanted], modality, color)
+        size = (frame.shape[0], frame.shape[1])
+        rows, clipped = _within_frame(given, size)
+        association = self._association_for(modality)
         self.stopwatch.lap("embedding")
+        motion = self._camera_motion(frame, size, clipped, given_motion)
+        self.stopwatch.lap("camera motion")
+        association.advance(time, motion)
+        self._time, self._size = time, size
 
-        sightings = self._identify([tracklets[k] for k in wanted], vectors, clear[wanted], tracklets)
-        shown = [k for k, tracklet in enumerate(tracklets) if tracklet.person]
-        people, rows = [tracklet.person for tracklet in tracklets if tracklet.person], rows[shown]
-        for person in people:
-            person.seen = time
-        self._stalled = self._stalled + 1 if any(not tracklets[k].person for k in wanted) else 0
-        matches = self._name(people, sightings, clipped[shown], modality)
-        tracks = [
-            Track(person.id, row, tuple(box), *match)
-            for person, row, box, match in zip(people, rows.tolist(), given[rows].tolist(), matches, strict=True)
-        ]
-        self.stopwatch.lap("identities")
+        vectors: dict[int, Vectors] = {}
+
+        def embed(wanted: Indices) -> Vectors:
+            self.stopwatch.lap("association")
+            embeddings = self.model.embed_boxes(frame, clipped[wanted], modality, color)
+            vectors.update(zip(wanted.tolist(), embeddings, strict=True))
+            self.stopwatch.lap("embedding")
+            return embeddings
+
+        if boxes is None:
+            tracks = self._predicted_tracks(association, size, modality)
+        else:
+            box_scores = np.full(len(rows), np.inf) if confidences is None else confidences[rows]
+            observations = observe(clipped, box_scores, self.settings.min_score, size)
+            links = association.match(observations, embed)
+            self.stopwatch.lap("association")
+            ids, shown = links.ids.tolist(), rows[links.rows]
+            sightings = map(
+                Sighting,
+                ids,
+                _as_tuples(clipped[links.rows]),
+                [vectors[row] for row in links.rows.tolist()],
+                observations.occlusion[links.rows].tolist(),
+                links.continuous.tolist(),
+            )
+            namings = self._name(list(sightings), modality)
+            shown_scores = [None] * len(ids) if confidences is None else confidences[shown].tolist()
+            fields = zip(ids, shown.tolist(), _as_tuples(given[shown]), namings, shown_scores, strict=True)
+            tracks = [Track(track, row, box, *naming, confidence) for track, row, box, naming, confidence in fields]
+        self.stopwatch.lap("naming")
         self.stopwatch.end_frame()
         return tracks
 
-    def _begin(self, time: float, modality: Modality, size: Any) -> None:
-        if time - self._time > _MAX_GAP or size != self._size:
-            self._camera, self._association, self._tracklets = CameraMotion(), Association(), {}
-        if modality != self._modality:  # looks in one modality are no yardstick in the other
-            self._people.forget_looks()
-            for tracklet in self._tracklets.values():
-                tracklet.due, tracklet.sightings = -np.inf, 0
-        self._slow = time - self._time > _SLOW
-        self._frame, self._time, self._size, self._modality = self._frame + 1, time, size, modality
-        oldest = self._frame - self._association.frames_kept - 2
-        self._tracklets = {key: tracklet for key, tracklet in self._tracklets.items() if tracklet.frame >= oldest}
-        held = {tracklet.person for tracklet in self._tracklets.values() if tracklet.person}
-        self._people.forget_before(time - self.memory, held)
+    def _association_for(self, modality: Modality) -> Association:
+        if modality not in self._figures:
+            self._figures[modality] = self.model.embed(drawn_figures(modality), modality)
+        if self._association is None:
+            self._association = Association(self.settings, self._figures[modality])
+        elif modality != self._modality:  # how people look in one modality says little about the other
+            self._association.forget_appearance(self._figures[modality])
+            self._camera = CameraMotion()
+        self._modality = modality
+        return self._association
 
-    def _worth_embedding(self, tracklet: _Tracklet, clear: bool) -> bool:
-        """When it is new, as soon as it is clear again after an overlap or a gap, and otherwise now and then."""
-        if not clear or tracklet.frame != self._frame - 1:
-            tracklet.due = -np.inf
-        tracklet.frame = self._frame
-        tracklet.waited = 0 if tracklet.person else tracklet.waited + 1
-        return self._time >= tracklet.due if clear else tracklet.waited > (0 if self._slow else WAIT_HIDDEN)
+    def _camera_motion(self, frame: Any, size: Size, boxes: Boxes, given: Affine | None) -> Affine | None:
+        if given is not None:
+            self._camera = CameraMotion()  # its next estimate would span this frame's motion too
+            return given
+        can_estimate = self.settings.compensate_camera and isinstance(frame, np.ndarray)
+        estimate = self._camera.update(frame, boxes) if can_estimate else None
+        if self._size not in (None, size):  # taken as the same view at another resolution
+            assert self._size is not None
+            return np.array([[size[1] / self._size[1], 0, 0], [0, size[0] / self._size[0], 0]])
+        return estimate
 
-    def _identify(
-        self, embedded: list[_Tracklet], vectors: Vectors, clear: Any, present: list[_Tracklet]
-    ) -> dict[Person, Vectors]:
-        """Settle who the embedded tracklets are. Gives the clear sightings."""
-        if not embedded:
-            return {}
-        for tracklet in present:
-            if tracklet.person:
-                tracklet.person.seen = self._time
-        taken = {t.person for t in present if t.person} - {t.person for t in embedded}
-        chosen = self._people.assign(vectors, [t.person for t in embedded], taken)
-        for tracklet in self._tracklets.values():  # a person is on one tracklet at a time
-            if tracklet.frame < self._frame and tracklet.person in chosen:
-                tracklet.person = None
-        # Someone who moves too fast for any tracklet to last must not be held back for ever.
-        patient = not self._slow and self._stalled <= WAIT and self._people.anyone_absent(self._time)
-        wait, sightings = WAIT if patient else 0, {}
-        for tracklet, person, vector, is_clear in zip(embedded, chosen, vectors, clear, strict=True):
-            if person is None and tracklet.waited > wait:  # until then, a better view may show that they have returned
-                person = self._people.new()
-                person.seen = self._time
-            tracklet.sightings = (tracklet.sightings if tracklet.person is person else 0) + is_clear
-            tracklet.person = person
-            if person and is_clear:
-                sightings[person] = vector
-                if (
-                    tracklet.sightings >= SIGHTINGS_FOR_A_NAME
-                    and not 0 < person.evidence.count < SIGHTINGS_FOR_A_NAME - 1
-                ):
-                    # Each person has their own beat, so that a crowd is not embedded all in one frame.
-                    phase = person.id * 0.618
-                    tracklet.due = (np.floor(self._time / REFRESH + phase) + 1 - phase) * REFRESH
-        if sightings:
-            self._people.learn(
-                np.array(list(sightings.values())), list(sightings), [t.person for t in present if t.person]
-            )
-        return sightings
+    def _predicted_tracks(self, association: Association, size: Size, modality: Modality) -> list[Track]:
+        all_ids, boxes = association.predictions()
+        rows, clipped = _within_frame(boxes, size)
+        ids = all_ids[rows].tolist()
+        self.stopwatch.lap("association")
+        sightings = [Sighting(track, box, None, 0.0, True) for track, box in zip(ids, _as_tuples(clipped), strict=True)]
+        fields = zip(ids, _as_tuples(boxes[rows]), self._name(sightings, modality), strict=True)
+        return [Track(track, None, box, *naming, predicted=True) for track, box, naming in fields]
 
-    def _name(
-        self, people: list[Person], sightings: dict[Person, Vectors], boxes: Boxes, modality: Modality
-    ) -> list[tuple[str | None, str | None, float | None]]:
-        if self.gallery is None:
-            return [(None, None, None)] * len(people)
-        earlier, self._snapshot = self._snapshot, self.gallery.snapshot(self._snapshot)
-        if self._snapshot is not earlier:  # someone was enrolled or removed
-            self._require_one_model(self._snapshot.checksum)
-            for person in self._people.known.values():
-                person.match = None
-        return name_people(self._snapshot, people, boxes, sightings, modality, self._time)
-
-    def _require_one_model(self, checksum: str) -> None:
-        if self.gallery and checksum != self.model.checksum:
-            self._snapshot = None
-            raise ReidError(
-                f"{self.gallery.path} is used with {self.gallery.model.folder}, whose weights are not those of "
-                f"{self.model.folder}. Give both the same model."
-            )
+    def _name(self, sightings: list[Sighting], modality: Modality) -> list[Naming]:
+        return self._namer.update(sightings, modality, self._time) if self._namer else [_NO_GALLERY] * len(sightings)
 
 
-def _check(boxes: Boxes, scores: Any, motion: Any, time: float, previous: float) -> None:
-    if len(boxes) > MAX_BOXES:
-        raise ReidError(f"A frame has {len(boxes):,} boxes, and the limit is {MAX_BOXES:,}. Drop the weakest.")
-    if scores.shape != (len(boxes),):
-        raise ReidError(f"{len(boxes)} boxes came with scores of shape {scores.shape}. Give one score for each.")
-    if motion is not None and (motion.shape != (2, 3) or not np.isfinite(motion).all()):
+def _within_frame(boxes: Boxes, size: Size) -> tuple[Indices, Boxes]:
+    """The rows of the boxes that touch the frame, and the whole pixels that those cover."""
+    rects, inside = clip_boxes(boxes, *size)
+    corners = rects.astype(np.float64)
+    corners[:, 2:] += corners[:, :2]
+    return np.flatnonzero(inside), corners
+
+
+def _as_tuples(boxes: Boxes) -> list[tuple[float, float, float, float]]:
+    return [(x1, y1, x2, y2) for x1, y1, x2, y2 in boxes.tolist()]
+
+
+def _checked_time(time: float | None, previous: float) -> float:
+    seconds = clock.monotonic() if time is None else _as_floats(time, "time")
+    if np.ndim(seconds) or not np.isfinite(seconds) or seconds < previous:
+        raise ReidError(f"The time went from {previous} to {time}. Pass rising seconds, and call reset() per video.")
+    return float(seconds)
+
+
+def _checked_boxes(boxes: Any) -> Boxes:
+    corners = as_boxes([] if boxes is None else boxes)
+    if len(corners) > MAX_BOXES:
+        raise ReidError(f"A frame has {len(corners):,} boxes, and the limit is {MAX_BOXES:,}. Drop the weakest.")
+    return corners
+
+
+def _checked_scores(scores: ArrayLike | None, boxes: Boxes) -> Floats | None:
+    if scores is None:
+        return None
+    values = _as_floats(scores, "scores")
+    if values.shape != (len(boxes),):
+        raise ReidError(f"{len(boxes)} boxes came with scores of shape {values.shape}. Give one score for each.")
+    return values
+
+
+def _checked_motion(camera_motion: ArrayLike | None) -> Affine | None:
+    if camera_motion is None:
+        return None
+    affine = _as_floats(camera_motion, "camera_motion")
+    if affine.shape != (2, 3) or not np.isfinite(affine).all():
         raise ReidError("camera_motion is not a finite 2x3 matrix. Pass one, or None.")
-    if not np.isfinite(time) or time < previous:
-        raise ReidError(f"The time went from {previous} to {time}. Pass rising seconds, and a new Tracker per video.")
+    return affine
+
+
+def _as_floats(values: Any, name: str) -> Floats:
+    try:
+        return np.array(values.tolist() if hasattr(values, "tolist") else values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ReidError(f"{name} cannot be read as numbers ({error}). Pass numbers.") from error

@@ -1,0 +1,246 @@
+"""Which box continues which track. It works on arrays alone, and sees neither frames nor a model.
+
+Every cue is evidence in one unit, the logarithm of a likelihood ratio, so cues add up. One optimal assignment then
+takes the pairs with the most evidence in all. A pair whose evidence is below zero is never taken.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
+
+from reid_fast.core.types import Boxes, Vectors
+from reid_fast.onboard.tracking import lifecycle
+from reid_fast.onboard.tracking.appearance import Appearance
+from reid_fast.onboard.tracking.camera import Affine
+from reid_fast.onboard.tracking.lifecycle import State
+from reid_fast.onboard.tracking.motion import Measurements, Motion, measure
+from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations
+from reid_fast.onboard.tracking.settings import TrackerSettings
+
+# Evidence for a box continuing a track, beside motion and appearance.
+_PRIOR = 1.0
+_WEAK_BOX = -10.5  # for a box of no strength
+_DUPLICATE_BOX = -2.5  # for a box that coincides with a better one
+_WEAK_TRACK = -2.2  # for a track whose boxes had no strength
+_TENTATIVE_TRACK = -6.0
+_WEAK_BOX_GATE = 0.0  # the evidence from motion without which a weak box is not even embedded
+_CONTRADICTED = -2.0  # appearance below this suggests that the track has passed to someone else
+
+# Evidence for a new track being someone who has returned.
+_RETURN_SLOPE = 17.0  # for each unit of similarity
+_FEW_PICTURES = -1.3  # for each of the two tracks, divided by the square root of its pictures' summed quality
+_FEW_PEOPLE = 3.0  # divided by the number of people known: someone alone is likely to be the one who comes back
+_RETURN_MOTION_PRIOR, _RETURN_MOTION_WEIGHT = 1.4, 0.5
+_RETURN_MOTION_FADE = 0.2  # seconds, beyond which the odds of being on the predicted path fall with time
+_RIVALS_WEIGHT = 0.5  # how much resembling other people counts against a return
+
+_STRENGTH_SPAN = 0.5  # seconds
+_MAX_CLEAR_CROWDING = 0.3
+
+
+class Links(NamedTuple):
+    """The tracks to report in one frame, in the order of their boxes."""
+
+    ids: NDArray[np.int64]
+    rows: Indices  # of the boxes
+    continuous: Mask  # False where the track is new, was lost, or may have passed to another person
+
+
+class Association:
+    """The tracks of one video. For each frame call `advance`, and then `match` if the detector ran on it.
+
+    Args:
+        settings: The tracker's.
+        figures: The model's embeddings of `drawn_figures`.
+    """
+
+    def __init__(self, settings: TrackerSettings, figures: Vectors) -> None:
+        self._settings = settings
+        self._ids = itertools.count(1)
+        # These three hold the same tracks, in the same order.
+        self._tracks = np.zeros(0, lifecycle.TRACK)
+        self._motion = Motion(settings.motion_noise)
+        self._appearance = Appearance(figures)
+        self._time = self._boxes_time = -np.inf  # of the last frame, and of the last that had boxes
+
+    def forget_appearance(self, figures: Vectors) -> None:
+        """Learn appearance afresh, as for another modality, in which the model gives these `figures`."""
+        self._appearance = Appearance(figures, len(self._tracks))
+
+    def advance(self, time: float, camera_motion: Affine | None) -> None:
+        """Move on to the frame at `time`, in seconds."""
+        self._drop(lifecycle.has_expired(self._tracks, time, self._boxes_time, self._settings))
+        if len(self._tracks):
+            if camera_motion is not None:
+                self._motion.follow_camera(camera_motion)
+            self._motion.predict(time - self._time)
+        self._time = time
+
+    def predictions(self) -> tuple[NDArray[np.int64], Boxes]:
+        """The ids and expected boxes of the tracks that had a box when the detector last ran."""
+        carried = lifecycle.is_carried(self._tracks, self._time, self._settings)
+        tracks = np.flatnonzero(carried & (self._tracks["state"] == State.TRACKED))
+        return self._tracks["id"][tracks], self._motion.boxes(tracks)
+
+    def match(self, observations: Observations, embed: Callable[[Indices], Vectors]) -> Links:
+        """Continue, start and re-identify tracks with this frame's boxes.
+
+        Args:
+            observations: The boxes.
+            embed: Gives the embeddings of the boxes in these rows. It is called at most once.
+        """
+        if not len(observations.boxes):
+            self._mark_lost(np.empty(0, np.intp))
+            return Links(np.empty(0, np.int64), np.empty(0, np.intp), np.empty(0, bool))
+        interval = self._time - self._boxes_time
+        measurements = measure(observations)
+        candidates = np.flatnonzero(lifecycle.is_carried(self._tracks, self._time, self._settings))
+        motion = self._motion.evidence(candidates, measurements)
+        allowed = observations.strong | (motion >= _WEAK_BOX_GATE)
+
+        wanted = np.flatnonzero(observations.strong | allowed.any(axis=0))
+        vectors = np.zeros((len(observations.boxes), self._appearance.whiten.dimension), np.float32)
+        vectors[wanted] = self._appearance.whiten(embed(wanted))
+        self._appearance.centre_on(lifecycle.has_id(self._tracks))
+        similarities = self._appearance.similarities(candidates, vectors)
+        appearance = self._appearance.evidence(candidates, similarities, observations)
+
+        prior = _prior_evidence(self._tracks[candidates], observations)
+        pairs = _best_pairs(allowed * (prior + motion + self._settings.appearance_weight * appearance))
+        tracks, rows = candidates[pairs[0]], pairs[1]
+        continuous = np.zeros(len(observations.boxes), bool)
+        continuous[rows] = lifecycle.is_unbroken(self._tracks[tracks], self._time) & (appearance[pairs] > _CONTRADICTED)
+        clear = self._is_clear_sample(tracks, rows, observations)
+        deviations = self._appearance.deviations(tracks[clear], vectors[rows[clear]])
+
+        self._continue(tracks, rows, observations, measurements, vectors)
+        self._mark_lost(tracks)
+        settled = self._time - self._tracks["first_seen"][tracks] > lifecycle.BRIEF_GAP
+        self._motion.learn_speed(tracks[settled], interval)
+
+        unclaimed = observations.strong.copy()
+        unclaimed[rows] = False
+        new_rows = np.flatnonzero(unclaimed)
+        tracks = np.concatenate([tracks, self._start(new_rows, observations, measurements, vectors)])
+        rows = np.concatenate([rows, new_rows])
+        order = np.argsort(rows)
+        tracks, rows = tracks[order], rows[order]
+
+        returned, earlier = self._find_returns(tracks, measurements.take(rows))
+        continuous[rows[returned]] = False
+        self._merge(tracks[returned], earlier)
+        self._confirm(tracks, rows, observations, interval)
+        ids = self._tracks["id"][tracks]
+
+        self._drop(np.bincount(earlier, minlength=len(self._tracks)) > 0)
+        self._appearance.learn(deviations, similarities[pairs][clear])
+        self._boxes_time = self._time
+        reported = ids > 0
+        return Links(ids[reported], rows[reported], continuous[rows[reported]])
+
+    def _is_clear_sample(self, tracks: Indices, rows: Indices, observations: Observations) -> Mask:
+        """Whether each pair shows how one person varies: a box in the clear, of a track whose looks are known."""
+        in_the_clear = observations.strong[rows] & (observations.crowding[rows] < _MAX_CLEAR_CROWDING)
+        return in_the_clear & (self._tracks["boxes"][tracks] >= 2) & (self._appearance.weights[tracks] > 0)
+
+    def _continue(
+        self, tracks: Indices, rows: Indices, observations: Observations, measurements: Measurements, vectors: Vectors
+    ) -> None:
+        matched = self._tracks[tracks]
+        unseen = self._time - matched["last_seen"]
+        self._motion.correct(tracks, measurements.take(rows))
+        self._appearance.update(tracks, vectors[rows], observations.quality[rows], unseen)
+        matched["boxes"] += 1
+        rate = np.maximum(1 / matched["boxes"], -np.expm1(-np.minimum(unseen / _STRENGTH_SPAN, 0.6)))
+        matched["strength"] += rate * (observations.strength[rows] - matched["strength"])
+        matched["last_seen"] = self._time
+        self._tracks[tracks] = matched
+
+    def _mark_lost(self, matched: Indices) -> None:
+        """Of the tracks that have an id, those `matched` are now tracked and the others lost."""
+        states = np.full(len(self._tracks), State.LOST.value)
+        states[matched] = State.TRACKED
+        self._tracks["state"] = np.where(lifecycle.has_id(self._tracks), states, State.TENTATIVE.value)
+
+    def _start(
+        self, rows: Indices, observations: Observations, measurements: Measurements, vectors: Vectors
+    ) -> Indices:
+        """Start a tentative track at each of these boxes, and give the tracks' indices."""
+        first = len(self._tracks)
+        if len(rows):
+            self._tracks = np.concatenate([self._tracks, lifecycle.new_tracks(observations.strength[rows], self._time)])
+            self._motion.add(measurements.take(rows))
+            self._appearance.add(vectors[rows], observations.quality[rows])
+        return np.arange(first, len(self._tracks))
+
+    def _find_returns(self, tracks: Indices, measurements: Measurements) -> tuple[Indices, Indices]:
+        """Which of these `tracks`, now at `measurements`, are people who were lost; and those people's tracks.
+
+        One picture seldom settles that. So a new track is compared again in each frame, by the mean of its pictures.
+        """
+        positions = np.flatnonzero(lifecycle.may_be_a_return(self._tracks[tracks], self._time, self._settings))
+        known = np.flatnonzero(lifecycle.has_id(self._tracks) & (self._appearance.weights > 0))
+        new = tracks[positions]
+        possible = lifecycle.ended_before(self._tracks[known], self._tracks[new])
+        if not possible.any():
+            return positions[:0], known[:0]
+
+        similarities = self._appearance.track_similarities(known, new)
+        evidence = _RETURN_SLOPE * (similarities.astype(np.float64) - self._settings.return_similarity)
+        weights = self._appearance.weights
+        evidence += _FEW_PICTURES * (weights[known, None] ** -0.5 + weights[new] ** -0.5) + _FEW_PEOPLE / len(known)
+
+        # Being on someone's predicted path speaks for a return. Being elsewhere does not speak against one.
+        unseen = self._time - self._tracks["last_seen"][known, None]
+        on_path = self._motion.evidence(known, measurements.take(positions)) + _RETURN_MOTION_PRIOR
+        on_path -= np.log1p(unseen / _RETURN_MOTION_FADE)
+        evidence += possible * np.log1p(np.exp(_RETURN_MOTION_WEIGHT * on_path))
+
+        odds = np.exp(evidence) * (known[:, None] != new)
+        rivals = np.maximum(odds.sum(axis=0) - odds, 0)
+        earlier, returned = _best_pairs(possible * (evidence - np.log1p(_RIVALS_WEIGHT * rivals)))
+        return positions[returned], known[earlier]
+
+    def _merge(self, tracks: Indices, earlier: Indices) -> None:
+        """Let each of these tracks go on as the `earlier` track of the same person."""
+        for track, before in zip(tracks, earlier, strict=True):
+            self._appearance.merge(track, before)
+            self._tracks["id"][track] = self._tracks["id"][before]
+            self._tracks["first_seen"][track] = self._tracks["first_seen"][before]
+            self._tracks["state"][track] = State.TRACKED
+
+    def _confirm(self, tracks: Indices, rows: Indices, observations: Observations, interval: float) -> None:
+        """Give an id to each tentative track that is ready, if the next boxes come after `interval` seconds."""
+        present = self._tracks[tracks]
+        waiting = ~lifecycle.has_id(present) & observations.strong[rows]
+        if waiting.any():
+            ready = lifecycle.is_confirmed(
+                present, observations.duplication[rows], self._time + interval, self._settings
+            )
+            for track in tracks[waiting & ready]:
+                self._tracks["id"][track] = next(self._ids)
+                self._tracks["state"][track] = State.TRACKED
+
+    def _drop(self, dropped: Mask) -> None:
+        if dropped.any():
+            self._tracks = self._tracks[~dropped]
+            self._motion.keep(~dropped)
+            self._appearance.keep(~dropped)
+
+
+def _prior_evidence(tracks: lifecycle.Tracks, observations: Observations) -> Floats:
+    """(tracks, boxes): what speaks for a pair before its place and looks are compared."""
+    of_track = _WEAK_TRACK * (1 - tracks["strength"]) + _TENTATIVE_TRACK * ~lifecycle.has_id(tracks)
+    of_box = _WEAK_BOX * (1 - observations.strength) + _DUPLICATE_BOX * observations.duplication
+    return _PRIOR + of_track[:, None] + of_box
+
+
+def _best_pairs(evidence: Floats) -> tuple[Indices, Indices]:
+    """The rows and columns, each used at most once, whose evidence has the largest sum."""
+    rows, columns = linear_sum_assignment(np.maximum(evidence, 0), maximize=True)
+    taken = evidence[rows, columns] > 0
+    return rows[taken], columns[taken]
