@@ -1,13 +1,12 @@
 """What is drawn on the annotated video."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import features
 
+from reid_fast.onboard.tracking.tracker import Track
 from reid_fast.onboard.video import annotation, lettering
 from reid_fast.onboard.video.annotation import Annotator
 
@@ -15,7 +14,7 @@ GREY = np.full((360, 480, 3), 128, np.uint8)
 
 
 def track(number, box, name=None, predicted=False):
-    return SimpleNamespace(id=number, box=box, name=name, score=0.5, predicted=predicted)
+    return Track(number, None, box, name, name, 0.5, predicted=predicted)
 
 
 def label_areas(tracks):

@@ -48,14 +48,24 @@ def parsed(text):
 def test_track_writes_all_three_outputs(cli, bundles, clip, tmp_path):
     result = cli("track", bundles["fp32"], clip, *BOXES, "--mot", "out.txt", "--video", "out.mp4")
     assert result.ok, result.err
-    track = {"id": 1, "box": [4, 4, 24, 44], "confidence": None, "name": None, "nearest": None, "score": None}
+    track = {"id": 1, "box": [4, 4, 24, 44], "confidence": 0.75, "predicted": False}
+    track |= dict.fromkeys(("name", "nearest", "score", "reason"))
     assert parsed(result.out)[3:5] == [
         {"frame": 4, "time": 0.12, "tracks": []},
         {"frame": 5, "time": 0.16, "tracks": [track]},
     ]
-    assert (tmp_path / "out.txt").read_text().splitlines()[3] == "5,1,5.00,5.00,20.00,40.00,-1,-1,-1,-1"
+    assert (tmp_path / "out.txt").read_text().splitlines()[-4] == "5,1,5.00,5.00,20.00,40.00,0.75,-1,-1,-1"
     assert [frame[:2] for frame in read("out.mp4")] == [frame[:2] for frame in read(clip)]
     assert all(word in result.err for word in ("p99", "decoding", "camera motion", "video output"))
+
+
+def test_boxes_without_scores_are_followed_between_the_detectors_frames(cli, bundles, tmp_path):
+    clip = encode(str(tmp_path / "clip.mp4"), shades(20))
+    Path("det.txt").write_text("".join(f"{k},-1,{2 * k},5,20,40\n" for k in range(1, 21)))
+    lines = parsed(cli("track", bundles["fp32"], clip, *BOXES, "--every", 3).out)
+    tracks = [track for line in lines for track in line["tracks"]]
+    assert [(t["id"], t["predicted"], t["confidence"]) for t in tracks] == [(1, k % 3 > 0, None) for k in range(20)]
+    assert tracks[17]["box"] == pytest.approx([35, 4, 55, 44], abs=1.5)  # last seen at 31
 
 
 @pytest.mark.parametrize(("option", "name"), [("--mot", "out.txt"), ("--video", "out.mkv")])
@@ -137,7 +147,7 @@ def test_false_colour_is_drawn_as_it_came_and_an_odd_frame_ends_nothing(cli, bun
     result = cli(*command, "--video", "out.mp4")
     lines = parsed(result.out)
     assert (result.ok, [line["frame"] for line in lines if line.get("unreadable")]) == (True, [3, 4])
-    assert [track["id"] for track in lines[-1]["tracks"]] == [1]
+    assert [(t["id"], t["predicted"]) for line in lines[2:5] for t in line["tracks"]] == [(1, True)] * 2 + [(1, False)]
     assert np.median(np.abs(read("out.mp4")[0][2].astype(int) - thermal)) < 10
     Path("frames/3.png").replace("frames/1.png")
     assert "palette" in cli(*command).err

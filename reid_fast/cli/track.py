@@ -45,6 +45,9 @@ def track(
     black_hot: BlackHot = False,
     min_score: Annotated[float, Option(help="The score with which a box starts a track.")] = 0.5,
     memory: Annotated[float, Option(min=0, help="Seconds for which someone who left is remembered.")] = 120.0,
+    every: Annotated[
+        int, Option(min=1, metavar="N", help="Detect in every Nth frame, and predict the boxes in between.")
+    ] = 1,
     tiles: Annotated[int, Option(min=1, max=16, help="Also detect in N x N tiles, for small people.")] = 1,
     detector_family: Annotated[
         str | None, Option(help="The kind of detector, such as yolox, if its file does not say.")
@@ -94,6 +97,7 @@ def track(
             outputs,
             modality_of(modality, black_hot),
             color,
+            every=every,
             stop=stop,
             frame_number=mot_file.frame_number if mot_file else int,
         )

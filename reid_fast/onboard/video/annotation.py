@@ -47,9 +47,7 @@ class Annotator:
         named_first = sorted(tracks, key=lambda track: (track.name is None, track.id))
         boxes = [canvas.clip(track.box) for track in named_first]
         for track, box in zip(reversed(named_first), reversed(boxes), strict=True):
-            canvas.outline(
-                box, _colour_of(track), bold=track.name is not None, corners_only=getattr(track, "predicted", False)
-            )
+            canvas.outline(box, _colour_of(track), bold=track.name is not None, corners_only=track.predicted)
             canvas.reserve_head(box)
         clock = canvas.label(list(_clock_text(time, unix_time)), _WHITE, _BLACK)  # by character, each drawn only once
         clock_place = canvas.reserve_first_free(clock, canvas.corners(clock)) or (0, 0)

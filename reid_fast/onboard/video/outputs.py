@@ -44,10 +44,12 @@ def json_line(number: int, time: float, tracks: Sequence[Track], **more: float) 
         {
             "id": track.id,
             "box": [_rounded(coordinate, 2) for coordinate in track.box],
-            "confidence": _rounded(getattr(track, "confidence", None), 4),
+            "confidence": _rounded(track.confidence, 4),
+            "predicted": track.predicted,
             "name": track.name,
             "nearest": track.nearest,
             "score": _rounded(track.score, 4),
+            "reason": track.reason,
         }
         for track in tracks
     ]
@@ -149,7 +151,7 @@ class Outputs:
         if self._mot_path is not None:
             self._mot = self._mot or open_output(self._mot_path, self._overwrite)
             try:
-                rows = [(track.id, track.box, getattr(track, "confidence", None)) for track in tracks]
+                rows = [(track.id, track.box, track.confidence) for track in tracks]
                 self._mot.write(mot_lines(number, rows).encode())
                 self._mot.flush()
             except BrokenPipeError:

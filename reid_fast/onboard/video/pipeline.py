@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
@@ -53,6 +52,7 @@ def track_video(
     outputs: Outputs,
     modality: Modality | None,
     color: Color = "rgb",
+    every: int = 1,
     stop: threading.Event | None = None,
     frame_number: Callable[[int], int] = int,
 ) -> Summary:
@@ -65,13 +65,14 @@ def track_video(
         outputs: Where the tracks go. The caller closes them.
         modality: The video's. None where the model and the first frame leave no doubt.
         color: "black-hot" for a thermal camera that shows hot as dark.
+        every: Detect in one of this many frames. Between them, tracks are carried on by their motion.
         stop: Once it is set, the frame in hand is the last.
         frame_number: Gives the number to report for a frame, from its place in the source.
     """
     stop = stop or threading.Event()
     current = _CurrentPicture(tracker, modality, color)
     before, after = Stopwatch(), Stopwatch()  # the stages before the tracker's own, and after them
-    count = last_number = 0
+    count = last_number = next_detection = 0
     with closing(current_frames(source, stop)) as frames:
         for frame in frames:
             if frame.live:  # waiting for the camera is not a cost
@@ -79,8 +80,11 @@ def track_video(
             unix_time = round(time.time(), 3) if frame.live else None
             is_readable = current.advance(frame)
             before.lap("decoding")
-            boxes, scores = detect(frame.number, current.pixels) if is_readable else (np.empty((0, 4)), None)
-            before.lap("detection")
+            boxes = scores = None
+            if is_readable and count >= next_detection:
+                boxes, scores = detect(frame.number, current.pixels)
+                next_detection = count + every
+                before.lap("detection")
             before.end_frame()
 
             tracks = tracker.update(current.pixels, boxes, current.modality, frame.time, scores, color)
