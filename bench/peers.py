@@ -1,4 +1,7 @@
-"""What a user would run without reid-fast: the reference network, on the same weights and the same inputs."""
+"""What a user would run without reid-fast: the reference network, on the same weights and the same inputs.
+
+Each peer is a function from uint8 images and their modality codes to embeddings, all in host memory.
+"""
 
 import copy
 
@@ -7,7 +10,11 @@ import torch.nn.functional as F
 
 from reid_fast.export.trace import trace
 from reid_fast.formats.bundle import IMAGES, MODALITY
+from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cpu.openvino import import_openvino
+from reid_fast.runtime.engine import SessionRunner
+
+TENSORRT_WORKSPACE = 8 * 2**30
 
 
 class Stock(torch.nn.Module):
@@ -24,7 +31,7 @@ class Stock(torch.nn.Module):
 
 
 def pytorch(network, modality, device="cpu", dtype=torch.float32, wrap=lambda module: module):
-    """Channels last. `wrap` compiles or records it."""
+    """The network in PyTorch, channels last. `wrap` may compile it, or record it as a CUDA graph."""
     module = Stock(copy.deepcopy(network), modality).to(device, dtype, memory_format=torch.channels_last).eval()
     module = wrap(module)
 
@@ -36,15 +43,17 @@ def pytorch(network, modality, device="cpu", dtype=torch.float32, wrap=lambda mo
 
 
 def cuda_graphed(module):
+    """Records `module` once for each batch size, and from then on replays the recording."""
     recordings = {}
 
     def replay(*inputs):
-        if len(inputs[0]) not in recordings:
+        batch = len(inputs[0])
+        if batch not in recordings:
             static, graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
             module(*static)
             with torch.cuda.graph(graph):
-                recordings[len(inputs[0])] = graph, static, module(*static)
-        graph, static, output = recordings[len(inputs[0])]
+                recordings[batch] = graph, static, module(*static)
+        graph, static, output = recordings[batch]
         for target, source in zip(static, inputs, strict=True):
             target.copy_(source)
         graph.replay()
@@ -57,6 +66,23 @@ def stock_onnx(network, modality):
     """torch.onnx.export as it comes."""
     example = torch.zeros((3, *network.config.size, 3), dtype=torch.uint8, device=network.mean.device)
     return trace(Stock(network, modality).eval(), example)
+
+
+def onnx_runtime(model):
+    return SessionRunner(OnnxRuntimeSession(model)).run
+
+
+def tensorrt(model, max_batch, folder):
+    """Built in `folder` and run as our own engines are, so that only the graph differs."""
+    import tensorrt
+
+    from reid_fast.runtime.backends.tensorrt.builder import build_plan
+    from reid_fast.runtime.backends.tensorrt.cache import PLAN
+    from reid_fast.runtime.backends.tensorrt.session import LOGGER, TensorRTSession
+
+    plan = build_plan(tensorrt, LOGGER, model.SerializeToString(), max_batch, TENSORRT_WORKSPACE)
+    (folder / PLAN).write_bytes(plan)
+    return SessionRunner(TensorRTSession(folder, max_batch, remedy="")).run
 
 
 def openvino(model, shape, settings):

@@ -2,11 +2,11 @@
 
     python -m bench.report
 
-A table goes between `<!-- its title -->` and `<!-- end -->`. One that has no results stays as it is.
+A table goes between `<!-- its title -->` and `<!-- end -->`. One that has no results stays as it is. Results that the
+page has no table for are only printed by pytest; the page quotes some of them in its text.
 """
 
 import re
-from itertools import groupby
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -16,17 +16,19 @@ from bench import tables
 from reid_fast.core.files import staged
 
 DOCS = Path(__file__).parent.parent / "docs"
-FRONTIER = "Accuracy against latency"
+ACCURACY_AGAINST_LATENCY = "Accuracy against latency"
 MARKERS = {"fp32": "o", "fp16": "s", "int8": "^"}
 
 
 def plot(table):
+    """A panel for each data set, with a line for each model through its three precisions."""
     data_sets = sorted({row["Data"] for row in table["rows"]})
     figure = Figure((5 * len(data_sets), 4), layout="constrained")
-    for axes, data in zip(figure.subplots(1, len(data_sets), sharex=True, squeeze=False)[0], data_sets, strict=True):
-        for model, rows in groupby((row for row in table["rows"] if row["Data"] == data), lambda row: row["Model"]):
-            points = {row["Precision"]: (row["ms"]["ms"], row["mAP"]) for row in rows}
-            (line,) = axes.plot(*zip(*sorted(points.values()), strict=True), linewidth=1.2, label=model)
+    (panels,) = figure.subplots(1, len(data_sets), sharex=True, squeeze=False)
+    for axes, data in zip(panels, data_sets, strict=True):
+        for row in (row for row in table["rows"] if row["Data"] == data):
+            points = {name: (row[f"ms, {name}"]["ms"], row[f"mAP, {name}"]) for name in MARKERS}
+            (line,) = axes.plot(*zip(*sorted(points.values()), strict=True), linewidth=1.2, label=row["Model"])
             for precision, point in points.items():
                 axes.plot(*point, MARKERS[precision], color=line.get_color(), fillstyle="none", markersize=8)
         axes.add_artist(axes.legend(loc="upper right"))
@@ -46,15 +48,17 @@ def main():
     results, page = tables.load(), DOCS / "benchmarks.md"
 
     def filled(match):
-        if not (table := results.get(match[1])):
+        title = match[1]
+        if title not in results:
             return match[0]
-        return f"<!-- {match[1]} -->\n{tables.markdown(table['rows'])}\n\n<sub>{table['machine']}</sub>\n<!-- end -->"
+        rows, machine = results[title]["rows"], results[title]["machine"]
+        return f"<!-- {title} -->\n{tables.markdown(rows)}\n\n<sub>{machine}</sub>\n<!-- end -->"
 
     text = re.sub(r"<!-- (?!end)([^\n]+?) -->\n.*?<!-- end -->", filled, page.read_text(), flags=re.S)
     with staged(page) as draft:
         draft.write_text(text)
-    if FRONTIER in results:
-        plot(results[FRONTIER])
+    if ACCURACY_AGAINST_LATENCY in results:
+        plot(results[ACCURACY_AGAINST_LATENCY])
 
 
 if __name__ == "__main__":

@@ -7,14 +7,17 @@ import reid_fast
 from reid_fast.core.types import modality_codes
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.preprocess import preprocess_batch
+from reid_fast.data.runs import data_of
 from reid_fast.evaluation.protocols import samples_of, score
 from reid_fast.export.build import Options, build_bundle
 from reid_fast.runtime.parity import Probes
 
 
 class Subject:
+    """`data` is the set to test on, or None for the run's own. Bundles are built in the folder `scratch`."""
+
     def __init__(self, run, data, scratch):
-        self.run, self.data, self.name = run, data or run.data, run.folder.name
+        self.run, self.data, self.name = run, data or data_of(run), run.folder.name
         self.build_seconds, self._scratch, self._vectors = {}, scratch, {}
 
     @cached_property
@@ -23,6 +26,7 @@ class Subject:
 
     @cached_property
     def reference(self):
+        """The run in PyTorch, which every engine is compared with."""
         return reid_fast.load(self.run.folder)
 
     @cached_property
@@ -30,11 +34,12 @@ class Subject:
         """Every test image, with the reference's embedding."""
         samples = samples_of(self.dataset.protocols)
         modalities = [sample.modality for sample in samples]
-        pixels = preprocess_batch([s.path for s in samples], self.reference.size, modalities)
+        pixels = preprocess_batch([sample.path for sample in samples], self.reference.size, modalities)
         codes = modality_codes(modalities)
         return Probes(pixels, codes, self.reference.embed_pixels(pixels, codes))
 
     def scores(self, vectors):
+        """Under the data set's first protocol."""
         return score(self.dataset.protocols, vectors)[0]
 
     def bundle(self, precision):
@@ -48,7 +53,7 @@ class Subject:
         return reid_fast.load(self.bundle(precision), "cpu")
 
     def vectors(self, precision):
-        """The `cpu` engine's, of every test image."""
+        """The `cpu` engine's embedding of every test image."""
         if precision not in self._vectors:
             self._vectors[precision] = self.engine(precision).embed_pixels(self.truth.images, self.truth.modality)
         return self._vectors[precision]

@@ -15,6 +15,7 @@ FILE = Path(__file__).parent / "results" / "latest.json"
 
 
 def machine():
+    """The processor, the GPU and the versions, as shown beneath each table."""
     name = re.search(r"model name\s*: (.*)", processor.description())
     parts = [f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} thread(s)"]
     parts += [torch.cuda.get_device_name()] if torch.cuda.is_available() else []
@@ -30,12 +31,16 @@ def save(tables):
     """New rows replace the stored ones that have the same first cell, if those are from the same machine."""
     stored = load()
     for title, rows in tables.items():
-        old = stored[title]["rows"] if stored.get(title, {}).get("machine") == machine() else []
-        fresh = {next(iter(row.values())) for row in rows}
-        kept = [row for row in old if next(iter(row.values())) not in fresh]
+        same_machine = title in stored and stored[title]["machine"] == machine()
+        replaced = set(map(_first_cell, rows))
+        kept = [row for row in stored[title]["rows"] if _first_cell(row) not in replaced] if same_machine else []
         stored[title] = {"machine": machine(), "rows": kept + rows}
     with staged(FILE) as draft:
         draft.write_text(json.dumps(stored, indent=2))
+
+
+def _first_cell(row):
+    return next(iter(row.values()))
 
 
 def _figure(number):
@@ -43,13 +48,14 @@ def _figure(number):
 
 
 def _cell(value):
-    """A time from `race` is shown as its median, with the quartiles in brackets."""
+    """A time from `Timer` is shown as its median, with the quartiles in brackets."""
     if isinstance(value, dict):
         return f"{_figure(value['ms'])} ({_figure(value['q1'])}-{_figure(value['q3'])})"
     return f"{value:,}" if type(value) is int else str(value)
 
 
 def markdown(rows):
+    """Each row is a dict of columns. One that lacks a column has an empty cell there."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, *([_cell(row.get(column, "")) for column in columns] for row in rows)]
     lines = [f"| {' | '.join(cells)} |" for cells in lines]

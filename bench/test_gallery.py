@@ -1,91 +1,117 @@
 """A gallery's search against faiss's flat index, its growth to a million vectors, and its rate of false matches."""
 
-import time
-import tracemalloc
 from functools import partial
 
 import numpy as np
 import pytest
 
+from bench.timing import peak_bytes
 from reid_fast import Gallery, ReidError
-from reid_fast.data.dataset import identities_of
+from reid_fast.data.runs import validation_samples
 from reid_fast.evaluation.calibration import calibrate
 from reid_fast.evaluation.protocols import samples_of
 from tests.doubles import ColourModel
 
-WIDTH, VECTORS_EACH, K = 256, 100, 5
+DIMENSION, VECTORS_A_PERSON, BEST = 256, 100, 5
+DRAWS, PICTURES_ENROLLED = 20, 4
 
 
-def unit(rng, count):
-    vectors = rng.standard_normal((count, WIDTH), np.float32)
+def unit_vectors(rng, count):
+    vectors = rng.standard_normal((count, DIMENSION), np.float32)
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 @pytest.mark.parametrize("size", [100_000, pytest.param(1_000_000, marks=pytest.mark.full)])
 def test_search(tmp_path, timer, record, size):
     """faiss finds the best vectors. Ours goes on to the best people, with their names and verdicts."""
-    flat, rng = pytest.importorskip("faiss").IndexFlatIP(WIDTH), np.random.default_rng(0)
-    vectors, model = unit(rng, size), ColourModel(dimension=WIDTH)
-    flat.add(vectors)
-    gallery, start = Gallery(tmp_path / "large.db", model), time.perf_counter()
-    for person, rows in enumerate(np.split(vectors, size // VECTORS_EACH)):
-        gallery.add(str(person), rows, "visible")
-    added = time.perf_counter()
-    gallery.search(vectors[0], "visible")
-    opened = time.perf_counter()
+    faiss_index, rng = pytest.importorskip("faiss").IndexFlatIP(DIMENSION), np.random.default_rng(0)
+    vectors, model = unit_vectors(rng, size), ColourModel(dimension=DIMENSION)
+    faiss_index.add(vectors)
+    gallery = Gallery(tmp_path / "large.db", model)
+
+    def enrol_everyone():
+        for person, rows in enumerate(np.split(vectors, size // VECTORS_A_PERSON)):
+            gallery.add(str(person), rows, "visible")
+
+    _, adding = timer.once("add", enrol_everyone)
+    _, first_search = timer.once("first search", partial(gallery.search, vectors[0], "visible"))
     for count in (1, 20, 200):
-        queries = unit(rng, count)
-        calls = {"reid-fast": partial(gallery.search, queries, "visible", K), "faiss": partial(flat.search, queries, K)}
-        assert [int(m[0].name) for m in calls["reid-fast"]()] == (calls["faiss"]()[1][:, 0] // VECTORS_EACH).tolist()
-        times = timer.race(calls, f"{count} queries")
-        ratio = times["faiss"]["ms"] / times["reid-fast"]["ms"]
-        record("Gallery search", {"Vectors": size, "Queries": count, **times, "Speed-up": f"{ratio:.2f}"})
+        queries = unit_vectors(rng, count)
+        ours, theirs = partial(gallery.search, queries, "visible", BEST), partial(faiss_index.search, queries, BEST)
+        _, best_rows = theirs()
+        assert [int(matches[0].name) for matches in ours()] == (best_rows[:, 0] // VECTORS_A_PERSON).tolist()
+        times = timer.race({"reid-fast": ours, "faiss": theirs}, f"{count} queries")
+        speed_up = times["faiss"]["ms"] / times["reid-fast"]["ms"]
+        record("Gallery search", {"Vectors": size, "Queries": count, **times, "Speed-up": f"{speed_up:.2f}"})
 
-    tracemalloc.start()
-    Gallery(gallery.path, model).search(vectors[0], "visible")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    removing = time.perf_counter()
-    gallery.remove("7")
-    seconds = {"Add": added - start, "First search": opened - added, "Remove": time.perf_counter() - removing}
-    sizes = {"File, MB": gallery.path.stat().st_size >> 20, "Memory, MB": peak >> 20}
-    record("Gallery size", {"Vectors": size, **{f"{name}, s": f"{s:.2f}" for name, s in seconds.items()}, **sizes})
-    assert peak < 1.3 * vectors.nbytes
+    memory = peak_bytes(lambda: Gallery(gallery.path, model).search(vectors[0], "visible"))
+    _, removing = timer.once("remove", partial(gallery.remove, "7"))
+    row = {
+        "Vectors": size,
+        "Add, s": f"{adding:.2f}",
+        "First search, s": f"{first_search:.2f}",
+        "Remove, s": f"{removing:.2f}",
+        "File, MB": gallery.path.stat().st_size // 2**20,
+        "Memory, MB": memory // 2**20,
+    }
+    record("Gallery size", row)
+    assert memory < 1.3 * vectors.nbytes
 
 
-def test_false_matches(subject, tmp_path, record):
-    """The threshold comes from the validation people. Half the test people are enrolled, with four pictures from one
-    camera, and the pictures from the other cameras are the queries. The halves are drawn 20 times."""
+def one_draw(gallery, samples, vectors, calibration, rng):
+    """Enrols half of the people from one camera, and searches for everyone in the other cameras' pictures.
+
+    Returns the share of strangers' pictures that get a name, and the share of enrolled people's that get their own.
+    """
+    identities = np.array([sample.identity for sample in samples])
+    cameras = np.array([sample.camera for sample in samples])
+    modalities = np.array([sample.modality for sample in samples])
+    enrolled_modality, query_modality = gallery.model.modalities[0], gallery.model.modalities[-1]
+
+    people = list(dict.fromkeys(identities))
+    enrolled = rng.permutation(people)[: len(people) // 2]
+    camera = rng.choice(cameras[modalities == enrolled_modality])
+    for name in enrolled:
+        pictures = rng.permutation(np.flatnonzero((identities == name) & (cameras == camera)))[:PICTURES_ENROLLED]
+        gallery.add(name, vectors[pictures], enrolled_modality)
+    gallery.set_calibration(calibration)
+
+    queries = np.flatnonzero((cameras != camera) & (modalities == query_modality))
+    best = [matches[0] for matches in gallery.search(vectors[queries], query_modality)]
+    given, right = np.array([match.name if match.accepted else "" for match in best]), identities[queries]
+    is_enrolled = np.isin(right, enrolled)
+    return np.mean(given[~is_enrolled] != ""), np.mean(given[is_enrolled] == right[is_enrolled])
+
+
+def mean_and_deviation(shares):
+    return f"{np.mean(shares):.1%} ± {np.std(shares):.1%}"
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 0.2])
+def test_false_matches(subject, tmp_path, record, rate):
+    """The threshold comes from the validation people, and is tried on the test people."""
     if len(subject.run.record.validation_identities) < 10:
         pytest.skip("needs a run that held out ten people or more")
     model, samples, vectors = subject.engine("int8"), samples_of(subject.dataset.protocols), subject.vectors("int8")
-    who, cameras, modalities = (np.array([getattr(s, x) for s in samples]) for x in ("identity", "camera", "modality"))
-    names, rng, asked = identities_of(samples), np.random.default_rng(0), model.modalities[-1]
-    for rate in (0.01, 0.1, 0.2):
-        calibration, false, true = calibrate(model, subject.run.held_out(subject.dataset), rate), [], []
-        row = {"Model": subject.name, "Asked for": f"{rate:.0%}"}
-        for draw in range(20):
-            gallery, enrolled = (
-                Gallery(tmp_path / f"{rate}-{draw}.db", model),
-                rng.permutation(names)[: len(names) // 2],
-            )
-            camera = rng.choice(cameras[modalities == model.modalities[0]])
-            for name in enrolled:
-                photos = rng.permutation(np.flatnonzero((who == name) & (cameras == camera)))[:4]
-                gallery.add(name, vectors[photos], model.modalities[0])
+    calibration, rng = (
+        calibrate(model, validation_samples(subject.run, subject.dataset), rate),
+        np.random.default_rng(0),
+    )
+    row, draws = {"Model": subject.name, "Asked for": f"{rate:.0%}"}, []
+    for draw in range(DRAWS):
+        with Gallery(tmp_path / f"{draw}.db", model) as gallery:
             try:
-                gallery.set_calibration(calibration)
+                draws.append(one_draw(gallery, samples, vectors, calibration, rng))
             except ReidError:
+                if rate >= 0.1:  # a few dozen people are enough to measure this rate
+                    raise
                 record("False matches", row | {"Its 95% interval": "refused"})
-                break
-            queries = np.flatnonzero((cameras != camera) & (modalities == asked))
-            claims = np.array([m[0].name if m[0].accepted else "" for m in gallery.search(vectors[queries], asked)])
-            known = np.isin(who[queries], enrolled)
-            false.append(np.mean(claims[~known] != ""))
-            true.append(np.mean(claims[known] == who[queries][known]))
-        else:
-            (threshold,) = gallery.thresholds(asked).values()
-            row["Its 95% interval"] = f"{threshold.low:.1%} to {threshold.high:.1%}"
-            row["Achieved"] = f"{np.mean(false):.1%} ± {np.std(false):.1%}"
-            record("False matches", row | {"Enrolled people recognised": f"{np.mean(true):.1%} ± {np.std(true):.1%}"})
-            assert np.mean(false) <= threshold.high
+                return
+            (threshold,) = gallery.thresholds(model.modalities[-1]).values()
+    false_matches, recognised = zip(*draws, strict=True)
+    row["Its 95% interval"] = f"{threshold.low:.1%} to {threshold.high:.1%}"
+    row["Achieved"] = mean_and_deviation(false_matches)
+    row["Enrolled people recognised"] = mean_and_deviation(recognised)
+    record("False matches", row)
+    assert np.mean(false_matches) <= 1.5 * rate
+    assert np.mean(recognised) > np.mean(false_matches)  # a threshold that accepts nobody keeps any rate

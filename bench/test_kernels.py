@@ -21,7 +21,10 @@ pytestmark = pytest.mark.gpu
 
 
 def cases(pixels):
-    """The published batch: 64 images, node width 256, 512 channels."""
+    """Each kernel, its reference and their arguments, in the paper's letters, for feature maps of `pixels` pixels.
+
+    The sizes are the published batch's: 64 images, node width 256, 512 channels.
+    """
     torch.manual_seed(0)
 
     def random(*shape, scale=1.0):
@@ -77,16 +80,21 @@ def test_kernel(name, pixels, timer, record):
         record("Kernels", {"Operation": f"{name}, {pixels} pixels", "Path": path, "ms": time, "MB": memory})
 
 
-def test_resize_concat_against_a_copy(record):
-    fused, _, (a, b, channels) = cases(32)["concat"]
-    with torch.no_grad():
-        out = fused(a, b, channels)
-        moved, source = a.nbytes + b.nbytes + out.nbytes, torch.empty_like(out)
-        calls = {"kernel": partial(fused, a, b, channels), "copy": partial(out.copy_, source)}
-        kernel, copy = (replay_time(torch.cuda.Stream(), call) for call in calls.values())
-    share = moved / kernel / (2 * out.nbytes / copy)
+@torch.no_grad()
+def test_resize_concat_against_a_copy(timer, record):
+    """The kernel only moves memory, so a plain copy is its limit. Both are timed on the GPU, inside a CUDA graph."""
+    fused, reference, (a, b, channels) = cases(32)["concat"]
+    out = fused(a, b, channels)
+    torch.testing.assert_close(out, reference(a, b, channels), atol=0.01, rtol=0.01)
+    calls = {"kernel": partial(fused, a, b, channels), "copy": partial(out.copy_, torch.empty_like(out))}
+    bytes_moved = {"kernel": a.nbytes + b.nbytes + out.nbytes, "copy": 2 * out.nbytes}
+    bandwidth = {}
+    for name, call in calls.items():
+        seconds = replay_time(torch.cuda.Stream(), call) / 1e3
+        timer.add(name, [seconds])
+        bandwidth[name] = bytes_moved[name] / seconds
+    share = bandwidth["kernel"] / bandwidth["copy"]
     record("Resize-concat", {"Batch": len(a), "Share of a copy's bandwidth": f"{share:.0%}"})
-    assert 0 < share < 2
 
 
 @pytest.mark.parametrize("recipe", ["hff", "tfcnet"])

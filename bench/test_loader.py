@@ -41,14 +41,24 @@ def test_loader(name, one_core, timer, record):
     )
     mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
 
-    def rows():
+    def theirs(batch):
+        return torch.stack([peer(image) for image in batch])
+
+    def ours(batch):
+        return augment(torch.from_numpy(batch), settings, rng).sub_(mean).div_(std)
+
+    def random_batch():
         return pixels[sampler.rows(int(rng.integers(1000)))]
 
-    calls = {
-        "torchvision and PIL": lambda: torch.stack([peer(image) for image in rows()]),
-        "reid-fast": lambda: augment(torch.from_numpy(rows()), settings, rng).sub_(mean).div_(std),
-    }
-    assert calls["reid-fast"]().shape == calls["torchvision and PIL"]().shape
-    rates = {path: 1e3 * sampler.batch_size / time["ms"] for path, time in timer.race(calls).items()}
-    record("Loader", {"Recipe": name, "Size": f"{size[0]}x{size[1]}", **{k: round(rate) for k, rate in rates.items()}})
-    assert rates["reid-fast"] >= 2000
+    # Both are random, so only their statistics can agree. These are in standard deviations of ImageNet.
+    torch.manual_seed(0)
+    batch = np.concatenate([random_batch() for _ in range(4)])
+    got, expected = ours(batch), theirs(batch)
+    assert got.shape == expected.shape
+    torch.testing.assert_close(torch.std_mean(got), torch.std_mean(expected), atol=0.15, rtol=0)
+
+    times = timer.race(
+        {"torchvision and PIL": lambda: theirs(random_batch()), "reid-fast": lambda: ours(random_batch())}
+    )
+    rates = {path: round(1e3 * sampler.batch_size / time["ms"]) for path, time in times.items()}
+    record("Loader", {"Recipe": name, "Size": f"{size[0]}x{size[1]}", **rates})

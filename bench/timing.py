@@ -7,6 +7,7 @@ contender ran at a quiet moment, so here they take turns. Each is still a benchm
 
 import copy
 import time
+import tracemalloc
 
 import torch
 
@@ -24,6 +25,7 @@ class Timer:
 
     def __init__(self, benchmark):
         self._benchmark = benchmark
+        benchmark._mode = "Timer"  # or it warns that the test never used it
 
     def race(self, contenders, label=""):
         """The time of each of `contenders`, a dict of names and functions that take no arguments.
@@ -69,11 +71,20 @@ class Timer:
         contender.name = test.name + suffix.replace("*", "")  # the tables set our own rows in Markdown's bold
         contender.fullname = test.fullname + suffix.replace("*", "")
         contender.group = f"{test.name} {label}".strip()
-        # The fixture has no public way to give one test several benchmarks, or to count as used without timing.
-        test._mode = "Timer"
+        # The fixture has no public way to give one test several benchmarks.
         if test.disabled:
             contender._add_stats = lambda entry: None
         return contender._make_stats(iterations=1)
+
+
+def peak_bytes(call):
+    """The most memory that Python and NumPy hold at once during `call`, beyond what they held before."""
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def _calls_a_turn(call):
