@@ -24,6 +24,7 @@ def read_clip(folder, fps, shaken):
     Shaken, the picture pans by up to 60 pixels, turns by 3 degrees, zooms by 8% and jitters by 8 pixels a frame.
     """
     detections, truth = MotFile(folder / "det.txt"), np.loadtxt(folder / "gt.txt", delimiter=",")
+    truth[:, 2:4] -= 1  # the format counts pixels from 1
     rng, frames = np.random.default_rng(0), []
     for frame in find_source(str(folder / "video.mp4"), fps).read():
         pixels, (boxes, scores), own = frame.pixels(), detections(frame.number), truth[truth[:, 0] == frame.number]

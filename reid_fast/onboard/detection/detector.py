@@ -17,6 +17,7 @@ from reid_fast.onboard.detection.decoders import Outputs
 from reid_fast.onboard.detection.families import FAMILIES, check_family_name, find_family, find_person_classes
 from reid_fast.onboard.detection.graph import SIZE_INPUT, describe
 from reid_fast.runtime.backends import BackendName
+from reid_fast.runtime.engine import Tensors
 from reid_fast.runtime.onnx_network import OnnxNetwork, read_onnx
 
 logger = logging.getLogger(__name__)
@@ -97,7 +98,8 @@ class Detector:
         found = Detections(np.vstack([part.boxes for part in parts]), np.hstack([part.scores for part in parts]))
         boxes, scores = suppress(found)
         boxes = boxes.clip(0, [width, height, width, height])
-        return Detections(boxes, scores).select((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
+        is_in_frame = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
+        return Detections(boxes, scores).select(is_in_frame)
 
     def close(self) -> None:
         """Free the network now, rather than when the detector is collected."""
@@ -144,16 +146,16 @@ class Detector:
         canvas[:height, :width] = cv2.resize(picture, (width, height))
         return canvas, (height, width)
 
-    def _inputs(self, values: Pixels, frame_size: Size) -> dict[str, Pixels]:
+    def _inputs(self, values: Pixels, frame_size: Size) -> Tensors:
         """The graph's inputs, from HxWxC values."""
         height, width = frame_size
         arrays = {self._graph.image_input: values.transpose(2, 0, 1)[None], SIZE_INPUT: np.array([[width, height]])}
         return {name: np.ascontiguousarray(arrays[name], dtype) for name, dtype in self._graph.input_types.items()}
 
-    def _as_floats(self, outputs: dict[str, Pixels]) -> Outputs:
+    def _as_floats(self, outputs: Tensors) -> Outputs:
         return {name: outputs[name].astype(np.float32, copy=False) for name in self._graph.output_names}
 
-    def _people(self, outputs: dict[str, Pixels]) -> Detections:
+    def _people(self, outputs: Tensors) -> Detections:
         boxes, scores, labels = self._family.decode(self._as_floats(outputs), self._graph)
         if labels is None:
             scores = scores[:, self.person_classes].max(axis=1)
@@ -162,7 +164,7 @@ class Detector:
         kept = (scores >= MIN_SCORE) & np.isfinite(scores) & np.isfinite(boxes).all(axis=1)
         return Detections(boxes[kept].astype(np.float64), scores[kept].astype(np.float64))
 
-    def _agree(self, exact: dict[str, Pixels], fast: dict[str, Pixels]) -> bool | None:
+    def _agree(self, exact: Tensors, fast: Tensors) -> bool | None:
         """Whether a lower precision's outputs show the same people. None if there is nobody to judge by."""
         if not self.person_classes:  # the family is still being found, on a blank picture
             return None
