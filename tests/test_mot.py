@@ -165,8 +165,8 @@ def test_track_keeps_a_files_frame_numbers_boxes_and_scores(cli, bundles, tmp_pa
     command = "track", bundles["fp32"], "frames", "--modality", "visible", "--detections", "det.txt"
     lines = [json.loads(line) for line in cli(*command, "--mot", "out.txt").out.splitlines()]
     assert [line["frame"] for line in lines] == [60, 61, 62]
-    assert [track["box"] for track in lines[-1]["tracks"]] == [[100, 60, 140, 180]]
-    assert (tmp_path / "out.txt").read_text().split()[-1].startswith("62,1,101.00,61.00,40.00,120.00,")
+    assert [(track["box"], track["confidence"]) for track in lines[-1]["tracks"]] == [([100, 60, 140, 180], 0.75)]
+    assert (tmp_path / "out.txt").read_text().split()[-1] == "62,1,101.00,61.00,40.00,120.00,0.75,-1,-1,-1"
     assert "best score in det.txt is 0.75" in cli(*command, "--min-score", 0.8).err
 
 

@@ -60,7 +60,7 @@ def track(
     backend: Backend = BackendName.auto,
 ) -> None:
     """Follow people through a video and name those who are enrolled. Prints a line of JSON per frame."""
-    from reid_fast.onboard.detection.mot import MotFile
+    from reid_fast.onboard.detection.mot import MotFile, Numbering
     from reid_fast.onboard.video.outputs import Outputs
     from reid_fast.onboard.video.pipeline import boxes_from_detector, boxes_from_file, track_video
     from reid_fast.onboard.video.sources import find_source
@@ -75,7 +75,7 @@ def track(
 
     mot_file = None
     if detections:
-        numbering = frame_numbers.value if frame_numbers else None
+        numbering: Numbering | None = frame_numbers.value if frame_numbers else None
         mot_file = MotFile(detections, person_class, video_source.frame_labels, numbering)
         mot_file.check_scores(min_score)
         detect = boxes_from_file(mot_file)
