@@ -128,8 +128,10 @@ def recover_intensity(pixels: Pixels, bgr: bool, palette: int) -> Pixels:
         palette: What `find_palette` gave.
     """
     ycrcb = cv2.cvtColor(_eight_bit(pixels), cv2.COLOR_BGR2YCrCb if bgr else cv2.COLOR_RGB2YCrCb)
+    smoothed = cv2.GaussianBlur(ycrcb, (3, 3), 0.55)  # video decoders leave the colour in blocks of 2x2 pixels
+    cv2.mixChannels([ycrcb], [smoothed], [0, 0])  # the luma stays sharp
     # Back-projecting a histogram is a lookup in a three-dimensional table.
-    intensity, trust = (cv2.calcBackProject([ycrcb], [0, 1, 2], table, [0, 256] * 3, 1) for table in _tables(palette))
+    intensity, trust = (cv2.calcBackProject([smoothed], [0, 1, 2], t, [0, 256] * 3, 1) for t in _tables(palette))
     weight = trust.astype(np.float32)
     return cv2.blendLinear(intensity, cv2.GaussianBlur(intensity, (3, 3), 0), weight, 255 - weight)
 
