@@ -225,7 +225,7 @@ def _tables(palette: int) -> tuple[cv2.Mat, cv2.Mat]:
     sums = [np.bincount(bins, chart.ravel().astype(float) ** power, math.prod(_BINS)) for power in (0, 1, 2)]
     moments = np.array(sums, np.float32).reshape(3, *_BINS)
     # The faint wider spreads give a value to the colours that the chart does not reach.
-    count, total, squares = sum(_spread(moments, width * _NOISE) / width**4 for width in (1, 3, 12))
+    count, total, squares = np.sum([_spread(moments, width * _NOISE) / width**4 for width in (1, 3, 12)], axis=0)
     mean = total / count
     variance = np.maximum(squares / count - mean**2, 0)
     trust = 255 / (1 + variance / _TRUSTED_DEVIATION**2)
