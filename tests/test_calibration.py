@@ -8,8 +8,7 @@ from reid_fast import ReidError
 from reid_fast.data.dataset import identities_of
 from reid_fast.data.fingerprints import without_training_people
 from reid_fast.data.layouts import read_dataset
-from reid_fast.evaluation.calibration import Embedded, measure_pair
-from reid_fast.formats.calibration import Calibration
+from reid_fast.evaluation.calibration import Embedded, calibrate_vectors
 from reid_fast.formats.run import Run
 
 
@@ -20,7 +19,7 @@ def people(count, pictures, rng):
 
 def calibrated(count, rate):
     embedded = Embedded("visible", np.arange(count), people(count, 4, np.random.default_rng(0)))
-    return Calibration(rate, count, [measure_pair(embedded, embedded)], {})
+    return calibrate_vectors([embedded], rate, {})
 
 
 @pytest.mark.parametrize(("enrolled", "vectors", "rate"), [(1, 1, 0.01), (20, 4, 0.05), (50, 2, 0.1)])

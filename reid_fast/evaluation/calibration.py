@@ -20,7 +20,7 @@ from reid_fast.data.preprocess import decode, to_intensity
 from reid_fast.data.runs import data_of, validation_samples
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import embed_samples, samples_of
-from reid_fast.formats.calibration import Calibration, Pair, Tail
+from reid_fast.formats.calibration import Calibration, Pair, Subspace, Tail
 from reid_fast.formats.run import Run, has_started
 
 _MIN_PEOPLE, MAX_PEOPLE = 3, 400
@@ -29,6 +29,9 @@ _GRID_POINTS = 200  # the scores at which the chance of a false match is stored
 _HEIGHTS = (16, 24, 32, 48, 64, 96)
 _SHRUNK_PEOPLE = 64
 _KEPT_SEPARATION = 0.9
+_MAX_AXES, _FOLDS = 32, 8
+_MAX_FITTED = 800  # pictures, which keeps the decompositions quick however wide the vectors are
+_MIN_DEVIATION = 0.1  # of log distances: a handful of people can agree by chance
 _Z_95 = 1.96
 
 
@@ -96,9 +99,15 @@ def calibrate(model: Embedder, samples: Sequence[Sample], rate: float) -> Calibr
             min_height[modality] = _min_height(model, [row[0] for row in rows], vectors)
     if not embedded:
         raise ReidError("Calibration needs three or more held-out people with two pictures each. Give more as --data.")
-    pairs = [measure_pair(query, enrolled) for query, enrolled in product(embedded.values(), repeat=2)]
-    people = np.unique(np.concatenate([each.people for each in embedded.values()]))
-    return Calibration(rate, len(people), pairs, min_height)
+    return calibrate_vectors(list(embedded.values()), rate, min_height)
+
+
+def calibrate_vectors(embedded: Sequence[Embedded], rate: float, min_height: dict[Modality, int]) -> Calibration:
+    """Measure on pictures that are already embedded, given once for each modality."""
+    pairs = [_measure_pair(query, enrolled) for query, enrolled in product(embedded, repeat=2)]
+    people = np.unique(np.concatenate([each.people for each in embedded]))
+    subspaces = {each.modality: _measure_subspace(each.vectors) for each in embedded}
+    return Calibration(rate, len(people), pairs, min_height, subspaces=subspaces)
 
 
 def _equally_many_each(samples: Sequence[Sample], rng: np.random.Generator) -> list[list[Sample]]:
@@ -113,7 +122,7 @@ def _equally_many_each(samples: Sequence[Sample], rng: np.random.Generator) -> l
     return [row[:count] for row in rows if len(row) >= count]
 
 
-def measure_pair(query: Embedded, enrolled: Embedded) -> Pair:
+def _measure_pair(query: Embedded, enrolled: Embedded) -> Pair:
     """Compare every query picture with every other person, as if enrolled with 1, 2, 4 ... of their pictures."""
     query_rows, enrolled_rows = np.nonzero(query.people[:, None] != enrolled.people)
     # (pair of people, query picture, enrolled picture)
@@ -149,6 +158,25 @@ def _chances(exceeded: NDArray[np.intp], people: NDArray[np.intp]) -> list[list[
     spread = _Z_95 * np.sqrt(chance * (1 - chance) / trials + (_Z_95 / 2 / trials) ** 2)
     low, high = (np.maximum(centre + sign * spread, 0) / (1 + _Z_95**2 / trials) for sign in (-1, 1))
     return [[float(f"{x:.4g}") for x in curve] for curve in (chance, low, high)]
+
+
+def _measure_subspace(vectors: Vectors) -> Subspace:
+    """Fit (person, picture, D) vectors, and cross-validate by person how far new people of these cameras lie out."""
+    people, pictures, width = vectors.shape
+    folds = np.arange(people) % min(people, _FOLDS)
+    count = min(_MAX_AXES, width // 4, np.count_nonzero(folds) * pictures // 4)
+    fitted = vectors[:, : max(_MAX_FITTED // people, 1)]
+    subspaces = [_principal_subspace(fitted[folds != fold].reshape(-1, width), count) for fold in np.unique(folds)]
+    distances = np.concatenate([s.novelty(vectors[folds == k].reshape(-1, width)) for k, s in enumerate(subspaces)])
+    # One fold's fit is kept: a fit to everyone would lie nearer to new people than the distances just measured.
+    return replace(subspaces[0], usual=float(distances.mean()), deviation=max(float(distances.std()), _MIN_DEVIATION))
+
+
+def _principal_subspace(vectors: Vectors, count: int) -> Subspace:
+    """With no scale yet, so that its novelty is the log squared distance itself."""
+    mean = vectors.mean(axis=0)
+    axes = np.linalg.svd(vectors - mean, full_matrices=False)[2][:count]
+    return Subspace(mean.astype("<f4").tobytes(), axes.astype("<f4").tobytes(), usual=0.0, deviation=1.0)
 
 
 def _min_height(model: Embedder, firsts: Sequence[Sample], vectors: Vectors) -> int:

@@ -1,6 +1,8 @@
 """How strangers score against enrolled people, and the threshold that follows for a gallery of any size."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
+from operator import neg
 from typing import NamedTuple
 
 import msgspec
@@ -8,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.types import Modality
+from reid_fast.core.types import Modality, Vectors
 
 DEFAULT_RATE = 0.01
+_ROUNDING = 1e-5  # squared distances below this are float32 noise
 
 # For each enrolled modality, every person's number of vectors in it, which may be 0. The people are in one order.
 VectorCounts = Mapping[Modality, NDArray[np.intp]]
@@ -31,8 +34,29 @@ class Pair(msgspec.Struct, frozen=True):
     query: Modality
     enrolled: Modality
     comparisons: int  # ordered pairs of different people
-    scores: list[float]  # rising
+    scores: list[float]  # rising, from the median
     tails: list[Tail]  # for 1, 2, 4 ... vectors
+
+    def score_exceeded_by(self, share: float) -> float:
+        """The score that this share, at most a half, of the comparisons of two strangers' pictures exceeds."""
+        rank = bisect_left(self.tails[0].chance, -share, key=neg)
+        return self.scores[min(rank, len(self.scores) - 1)]
+
+
+class Subspace(msgspec.Struct, frozen=True):
+    """Where the calibration's vectors of one modality lie. Other cameras' vectors stray further from it."""
+
+    mean: bytes  # D little-endian float32 values
+    axes: bytes  # and D for each principal component
+    usual: float  # the mean log squared distance from it, of people who were left out of the fit
+    deviation: float
+
+    def novelty(self, vectors: Vectors) -> Vectors:
+        """For each unit vector, by how many deviations it lies further out than is usual on the calibrated cameras."""
+        centred = vectors - np.frombuffer(self.mean, "<f4")
+        along_axes = centred @ np.frombuffer(self.axes, "<f4").reshape(-1, centred.shape[1]).T
+        outside = np.square(centred).sum(axis=1) - np.square(along_axes).sum(axis=1)
+        return (np.log(np.maximum(outside, _ROUNDING)) - self.usual) / self.deviation
 
 
 class Threshold(NamedTuple):
@@ -51,12 +75,13 @@ class Calibration(msgspec.Struct, frozen=True):
     pairs: list[Pair]  # empty once a gallery has moved to other weights, where only the rate still holds
     min_height: dict[Modality, int]  # in pixels
     from_validation: bool = False  # measured on the run's validation people, not on data that the user gave
+    subspaces: dict[Modality, Subspace] = {}  # an older calibration has none, and takes every camera for its own
 
     def unsupported(self, query: Modality, counts: VectorCounts) -> dict[Modality, str]:
         """The enrolled modalities for which the measurements give no threshold, each with the cause and remedy."""
         people, reasons = np.count_nonzero(sum(counts.values())), {}
         for enrolled in counts:
-            pair = self._pair(query, enrolled)
+            pair = self.pair(query, enrolled)
             if not self.pairs:
                 reasons[enrolled] = (
                     f"The false-match rate of {100 * self.rate:.3g}% was calibrated for other weights. "
@@ -91,7 +116,8 @@ class Calibration(msgspec.Struct, frozen=True):
             if pair.query == query and pair.enrolled in supported
         }
 
-    def _pair(self, query: Modality, enrolled: Modality) -> Pair | None:
+    def pair(self, query: Modality, enrolled: Modality) -> Pair | None:
+        """The measurements for these two modalities, if any were made."""
         return next((pair for pair in self.pairs if (pair.query, pair.enrolled) == (query, enrolled)), None)
 
 

@@ -1,6 +1,7 @@
 """A gallery in memory: each person's score for a query, and whether that score is high enough."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from reid_fast.formats.calibration import Calibration, Threshold
 logger = logging.getLogger(__name__)
 
 _VECTORS_PER_TILE = 4096
+_NOVELTY_SAMPLE = 4096  # enrolled vectors
+_TIGHTENING = 0.3  # of the log of the accepted distance, for each deviation of novelty
 _SCORES_PER_BLOCK = 1 << 22  # queries times people: bounds the memory that a search takes
 
 
@@ -22,6 +25,7 @@ class Match(NamedTuple):
     name: str
     score: float  # the cosine with that person's closest vector
     accepted: bool  # whether it passes the calibrated threshold; never, where there is none
+    reason: str | None = None  # why not: "no threshold", "below threshold" or "unfamiliar camera"
 
 
 class _Tile(NamedTuple):
@@ -58,9 +62,11 @@ class Snapshot:
     """A gallery as of one commit. Later changes to the file or the index do not reach it."""
 
     def __init__(self, index: VectorIndex, calibration: Calibration | None, checksum: str) -> None:
-        self.names, self.calibration, self.checksum = list(index.numbers), calibration, checksum
+        self.calibration, self.checksum = calibration, checksum
+        self.names, self.numbers = list(index.numbers), dict(index.numbers)
         self._tiles = {modality: tuple(tiles) for modality, tiles in index.tiles.items()}
         self._thresholds: dict[Modality, dict[Modality, Threshold]] = {}
+        self._enrolled_novelty: dict[Modality, float] = {}
         self.counts = {modality: np.zeros(len(self.names), np.intp) for modality in self._tiles}  # of vectors
         for modality, tiles in self._tiles.items():
             for tile in tiles:
@@ -86,18 +92,49 @@ class Snapshot:
             best[:, tile.people] = np.maximum(best[:, tile.people], scores)
         return best
 
+    def novelty(self, vectors: Vectors, modality: Modality) -> Vectors:
+        """How unlike the calibration's pictures each unit vector is, in deviations: 0 on average for its cameras."""
+        subspace = self.calibration.subspaces.get(modality) if self.calibration else None
+        return subspace.novelty(vectors) if subspace else np.zeros(len(vectors), np.float32)
+
+    def caution(self, query_novelty: float, enrolled: Modality) -> float:
+        """The share of the threshold's cosine distance within which a match is still accepted: 1 on known cameras.
+
+        A model sees pictures from an unfamiliar camera as alike, so strangers score higher than they were measured to.
+        The enrolled vectors count double, as their mean says more about a camera than one query does.
+        """
+        if enrolled not in self._enrolled_novelty:
+            step = 1 + self.counts[enrolled].sum() // _NOVELTY_SAMPLE
+            sample = np.concatenate([tile.columns.T[::step] for tile in self._tiles[enrolled]])
+            self._enrolled_novelty[enrolled] = float(self.novelty(sample, enrolled).mean())
+        novelty = (query_novelty + 2 * self._enrolled_novelty[enrolled]) / 3
+        return math.exp(-_TIGHTENING * max(novelty, 0))
+
     def search(self, queries: Vectors, modality: Modality, k: int) -> list[list[Match]]:
         """The best `k` people for each query. Accepted matches come first, as each modality has its own threshold."""
-        thresholds = self.thresholds(modality)
-        found: list[list[Match]] = [[] for _ in queries]
         block = max(_SCORES_PER_BLOCK // max(len(self.names), _VECTORS_PER_TILE), 1)
+        parts = (queries[start : start + block] for start in range(0, len(queries), block))
+        return [matches for part in parts for matches in self._search_block(part, modality, k)]
+
+    def _search_block(self, queries: Vectors, modality: Modality, k: int) -> list[list[Match]]:
+        thresholds, novelties = self.thresholds(modality), self.novelty(queries, modality).tolist()
+        found: list[list[Match]] = [[] for _ in queries]
         for enrolled in self._tiles:
-            limit = thresholds[enrolled].score if enrolled in thresholds else float("inf")
-            for start in range(0, len(queries), block):
-                candidates = _highest(self.scores(queries[start : start + block], enrolled), k)
-                for matches, people in zip(found[start : start + block], candidates, strict=True):
-                    matches += [Match(self.names[person], score, score > limit) for person, score in people]
+            threshold, candidates = thresholds.get(enrolled), _highest(self.scores(queries, enrolled), k)
+            for matches, novelty, people in zip(found, novelties, candidates, strict=True):
+                caution = self.caution(novelty, enrolled)
+                for person, score in people:
+                    reason = _refusal(score, threshold, caution)
+                    matches.append(Match(self.names[person], score, reason is None, reason))
         return [_best_of_each(matches)[:k] for matches in found]
+
+
+def _refusal(score: float, threshold: Threshold | None, caution: float) -> str | None:
+    if threshold is None:
+        return "no threshold"
+    if score <= threshold.score:
+        return "below threshold"
+    return "unfamiliar camera" if 1 - score > caution * (1 - threshold.score) else None
 
 
 def _highest(scores: Vectors, k: int) -> list[list[tuple[int, float]]]:

@@ -1,19 +1,32 @@
-"""Which tracks may claim a name from the gallery."""
+"""Which tracks may claim a name from the gallery.
 
+A track wins a name on strong evidence, and keeps it on weak evidence for as long as each sighting resembles those
+before it. Distances are cosine distances: one minus the score.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality, Vectors
 from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery
+from reid_fast.onboard.tracking.evidence import Look, Scene
 
-SIGHTINGS_FOR_A_NAME = 3
-_NAME_LASTS = 2.0  # seconds without a clear sighting
-_NARROWEST = 1 / 6  # of a box's height: less is a sliver at the frame's edge
-_SIGHTINGS_AVERAGED = 10
-_MAX_OCCLUSION = 0.5
+# A track has many tries at a name and then keeps it, so winning one is harder than one picture's match.
+_WIN, _REGAIN = 0.6, 0.8  # distances to the enrolled person, as multiples of the threshold's
+_LOSE = 0.75  # the same distance, as a share of that between strangers
+_MARGIN = 0.8  # a winner's distance, as a share of the next track's and of the next name's
+_SIGHTINGS_TO_WIN, _SIGHTINGS_TO_REGAIN = 3, 2
+_SIGHTINGS_TO_RESEMBLE = 4  # at most: given more tries, a stranger would come to resemble the look before a break
+_MAX_OCCLUSION = 0.3  # of a clear sighting
+_MIN_ASPECT = 1 / 6  # of width to height: a narrower box is a sliver at the frame's edge
+_UNCHECKED_SECONDS = 2.0  # for which a name is shown on boxes that were not embedded
+_MEMORY_SECONDS = 10.0  # for which a name can be regained, and an unseen track is remembered
 
 
 class Sighting(NamedTuple):
@@ -31,15 +44,49 @@ class Naming(NamedTuple):
 
     name: str | None  # who this is, if that can be claimed
     nearest: str | None  # the closest person in the gallery, which is no claim
-    score: float | None  # the similarity to `nearest`
-    reason: str | None  # why there is no name
+    score: float | None  # with `name`, or else with `nearest`
+    reason: str | None  # why there is no name, in a few fixed words
 
 
 @dataclass
-class _Evidence:
-    mean: Vectors
-    count: int
-    time: float  # of the last clear sighting
+class _Claim:
+    """A name that a track has won."""
+
+    name: str
+    modality: Modality  # in which it was won
+    best: float  # the lowest relative distance so far
+    confirmed: float  # when a sighting last fitted the look
+    look_at_break: Vectors | None = None  # set while the claim is suspended
+
+
+@dataclass
+class _TrackState:
+    seen: float = -math.inf
+    latest: Vectors | None = None  # clear or not: it gives the score while there is no look
+    look: Look = field(default_factory=Look)
+    claim: _Claim | None = None
+    rivals: dict[str, float] = field(default_factory=dict)  # the `best` of each claim that it was seen together with
+
+    @property
+    def active_claim(self) -> _Claim | None:
+        return self.claim if self.claim and self.claim.look_at_break is None else None
+
+    def suspend(self) -> None:
+        """The track may show someone else from here on. Its claim waits for a sign that it does not."""
+        if self.claim and self.claim.look_at_break is None:
+            self.claim.look_at_break = self.look.vector
+            if self.look.vector is None:
+                self.claim = None
+        self.look.restart()
+        self.rivals.clear()
+
+
+class _Comparison(NamedTuple):
+    """One frame's tracks against the enrolled people, as (track, person) arrays."""
+
+    scores: Vectors
+    relative: Vectors  # each distance over the threshold's, tightened for this camera; infinite where there is none
+    caution: float  # the most that a threshold was tightened
 
 
 class Namer:
@@ -57,8 +104,9 @@ class Namer:
         self.reset()
 
     def reset(self) -> None:
-        """Forget every track, as before another video."""
-        self._evidence: dict[int, _Evidence] = {}
+        """Forget every track and the scene, as before another video."""
+        self._tracks: dict[int, _TrackState] = {}
+        self._scenes: dict[Modality, Scene] = {}
         self._modality: Modality | None = None
 
     def update(self, sightings: Sequence[Sighting], modality: Modality, time: float) -> list[Naming]:
@@ -71,44 +119,142 @@ class Namer:
         """
         self._snapshot = self._gallery.snapshot(self._snapshot)
         self._require_same_weights()
-        if modality != self._modality:
-            self._evidence, self._modality = {}, modality
-        self._evidence = {track: e for track, e in self._evidence.items() if time - e.time <= _NAME_LASTS}
+        self._forget(modality, time)
         calibration = self._snapshot.calibration
         min_height = calibration.min_height.get(modality, 0) if calibration else 0
-        namings = [self._name(sighting, min_height, modality, time) for sighting in sightings]
-        taken = set()
-        for row in sorted(range(len(namings)), key=lambda row: -(namings[row].score or 0)):
-            if namings[row].name in taken:
-                namings[row] = namings[row]._replace(name=None, reason="name taken")
-            elif namings[row].name:
-                taken.add(namings[row].name)
-        return namings
+        flaws = [_flaw(sighting, min_height) for sighting in sightings]
+        clear = [s.vector for s, flaw in zip(sightings, flaws, strict=True) if s.vector is not None and not flaw]
+        if modality not in self._scenes:
+            self._scenes[modality] = Scene()
+        if clear:
+            vectors = np.array(clear)
+            self._scenes[modality].add(vectors, self._snapshot.novelty(vectors, modality), time)
+        apart = self._stranger_distance(modality)
+        tracks = [self._observe(sighting, not flaw, apart, time) for sighting, flaw in zip(sightings, flaws, strict=True)]
+        if not tracks or not self._snapshot.names:
+            return [Naming(None, None, None, "nobody enrolled")] * len(tracks)
 
-    def _name(self, sighting: Sighting, min_height: int, modality: Modality, time: float) -> Naming:
-        x1, y1, x2, y2 = sighting.box
-        large = y2 - y1 >= min_height and x2 - x1 >= _NARROWEST * (y2 - y1)
+        comparison = self._compare(tracks, modality)
+        for track, scores, relative in zip(tracks, comparison.scores, comparison.relative, strict=True):
+            self._review_claim(track, scores, relative, apart, time)
+        self._award_names(tracks, comparison.relative, modality, time)
+        return self._namings(tracks, flaws, comparison, time)
+
+    def _forget(self, modality: Modality, time: float) -> None:
+        """Drop what is too old. Looks do not carry over a change of modality, but names on unbroken tracks do."""
+        self._tracks = {key: track for key, track in self._tracks.items() if time - track.seen <= _MEMORY_SECONDS}
+        if modality != self._modality:
+            for track in self._tracks.values():
+                track.claim, track.latest = track.active_claim, None
+                track.look.restart()
+        self._modality = modality
+
+    def _stranger_distance(self, modality: Modality) -> float:
+        """The median distance between two people: in this scene, or else as calibrated."""
+        calibration = self._snapshot.calibration
+        pair = calibration.pair(modality, modality) if calibration else None
+        return self._scenes[modality].median_distance or (max(1 - pair.scores[0], 0) if pair else 1)
+
+    def _observe(self, sighting: Sighting, is_clear: bool, stranger_distance: float, time: float) -> _TrackState:
+        track = self._tracks.get(sighting.track) or self._tracks.setdefault(sighting.track, _TrackState())
+        track.seen = time
         if not sighting.continuous:
-            self._evidence.pop(sighting.track, None)
-        if sighting.vector is not None and large and sighting.occlusion <= _MAX_OCCLUSION:
-            seen = self._evidence.setdefault(sighting.track, _Evidence(sighting.vector, 0, time))
-            seen.count, seen.time = seen.count + 1, time
-            seen.mean = seen.mean + (sighting.vector - seen.mean) / min(seen.count, _SIGHTINGS_AVERAGED)
-        evidence = self._evidence.get(sighting.track)
-        query = evidence.mean if evidence else sighting.vector
-        matches = [] if query is None else self._snapshot.search(query[None], modality, k=1)[0]
-        if not matches:
-            return Naming(None, None, None, "too few sightings" if query is None else "nobody enrolled")
-        match, reason = matches[0], None
-        if not large:
-            reason = "too small"
-        elif self._snapshot.calibration is None:
-            reason = "no threshold"
-        elif evidence is None or evidence.count < SIGHTINGS_FOR_A_NAME:
-            reason = "too few sightings"
-        elif not match.accepted:
-            reason = "below threshold"
-        return Naming(None if reason else match.name, match.name, match.score, reason)
+            track.suspend()
+        if sighting.vector is None:
+            return track
+        track.latest = sighting.vector
+        track.look.check(sighting.vector, is_clear, stranger_distance)
+        if track.look.is_broken:
+            track.suspend()
+        if not track.look.misfits:
+            if is_clear:
+                track.look.add(sighting.vector, time)
+            if track.active_claim and track.look.vector is not None:
+                track.active_claim.confirmed = time
+        return track
+
+    def _compare(self, tracks: list[_TrackState], modality: Modality) -> _Comparison:
+        snapshot, scene = self._snapshot, self._scenes[modality]
+        queries = np.zeros((len(tracks), self._model.dimension), np.float32)
+        for row, track in enumerate(tracks):
+            if track.latest is not None:
+                queries[row] = track.latest if track.look.vector is None else track.look.vector
+        scores = {enrolled: snapshot.scores(queries, enrolled) for enrolled in snapshot.counts}
+        relative = np.full((len(tracks), len(snapshot.names)), np.inf, np.float32)
+        pair, cautions = snapshot.calibration.pair(modality, modality) if snapshot.calibration else None, [1.0]
+        for enrolled, threshold in snapshot.thresholds(modality).items():
+            cautions.append(scene.caution(pair, snapshot.caution(scene.novelty, enrolled)))
+            allowed = max(cautions[-1] * (1 - threshold.score), 1e-9)
+            relative = np.minimum(relative, np.maximum(1 - scores[enrolled], 1e-6) / allowed)
+        return _Comparison(np.maximum.reduce(list(scores.values())), relative, min(cautions))
+
+    def _review_claim(
+        self, track: _TrackState, scores: Vectors, relative: Vectors, stranger_distance: float, time: float
+    ) -> None:
+        """Reinstate a suspended claim that the evidence supports again, and drop one that it speaks against."""
+        claim, look = track.claim, track.look
+        if claim is None:
+            return
+        person = self._snapshot.numbers.get(claim.name)
+        if person is None or not self._snapshot.thresholds(claim.modality) or time - claim.confirmed > _MEMORY_SECONDS:
+            track.claim = None
+            return
+        if look.vector is None or look.sightings < _SIGHTINGS_TO_REGAIN:
+            return
+        # A low score says little in another modality than the one that gave the name.
+        looks_like_a_stranger = claim.modality == self._modality and 1 - scores[person] > _LOSE * stranger_distance
+        if claim.look_at_break is not None:
+            is_early = look.sightings <= _SIGHTINGS_TO_RESEMBLE
+            looks_as_before = is_early and 1 - look.vector @ claim.look_at_break < look.reach(stranger_distance)
+            if not looks_like_a_stranger and (looks_as_before or relative[person] < _REGAIN):
+                claim.look_at_break, claim.confirmed = None, time
+        elif looks_like_a_stranger:
+            track.claim = None
+        else:
+            claim.best = min(claim.best, float(relative[person]))
+
+    def _award_names(self, tracks: list[_TrackState], relative: Vectors, modality: Modality, time: float) -> None:
+        """A name goes to a track that is clearly closer to it than any other track is, and than to any other name.
+
+        Whoever was seen beside a name's holder is someone else, and has to come closer than the holder ever did.
+        """
+        claims = [track.active_claim for track in tracks]
+        held = {claim.name: claim.best for claim in claims if claim}
+        for track, claim in zip(tracks, claims, strict=True):
+            track.rivals.update(held)
+            if claim:
+                del track.rivals[claim.name]
+        may_win = np.array([track.look.sightings >= _SIGHTINGS_TO_WIN for track in tracks])
+        bids = np.where(may_win[:, None], relative, np.inf)
+        for row in np.flatnonzero(bids.min(axis=1) < _WIN).tolist():
+            person, claim = int(bids[row].argmin()), claims[row]
+            name, bid = self._snapshot.names[person], float(bids[row, person])
+            if claim and claim.name == name:
+                continue
+            close = bid / _MARGIN
+            stands_out = np.count_nonzero(bids[row] <= close) == np.count_nonzero(bids[:, person] <= close) == 1
+            if stands_out and close < tracks[row].rivals.get(name, math.inf):
+                for other in self._tracks.values():
+                    if other.claim and other.claim.name == name:
+                        other.claim = None
+                tracks[row].claim = _Claim(name, modality, bid, time)
+
+    def _namings(
+        self, tracks: list[_TrackState], flaws: list[str | None], comparison: _Comparison, time: float
+    ) -> list[Naming]:
+        names, namings = self._snapshot.names, []
+        closest, lowest = comparison.scores.argmax(axis=1).tolist(), comparison.relative.min(axis=1).tolist()
+        for track, flaw, scores, nearest, relative in zip(tracks, flaws, comparison.scores, closest, lowest, strict=True):
+            claim = track.active_claim
+            is_named = claim and flaw != "too small" and time - claim.confirmed <= _UNCHECKED_SECONDS
+            name = claim.name if claim and is_named else None
+            reason = None if name else _reason(track, flaw, relative, comparison.caution)
+            if track.latest is None:
+                namings.append(Naming(name, None, None, reason))
+            else:
+                score = scores[self._snapshot.numbers[name] if name else nearest]
+                namings.append(Naming(name, names[nearest], float(score), reason))
+        return namings
 
     def _require_same_weights(self) -> None:
         if self._snapshot.checksum != self._model.checksum:
@@ -116,3 +262,24 @@ class Namer:
                 f"{self._gallery.path} is used with {self._gallery.model.folder}, whose weights are not those of "
                 f"{self._model.folder}. Give both the same model."
             )
+
+
+def _flaw(sighting: Sighting, min_height: int) -> str | None:
+    """What keeps a sighting from being clear, if anything."""
+    x1, y1, x2, y2 = sighting.box
+    if y2 - y1 < min_height or x2 - x1 < _MIN_ASPECT * (y2 - y1):
+        return "too small"
+    return "hidden" if sighting.occlusion > _MAX_OCCLUSION else None
+
+
+def _reason(track: _TrackState, flaw: str | None, relative: float, caution: float) -> str:
+    """Why a track shows no name. `relative` is its lowest relative distance to anyone."""
+    if relative == math.inf:
+        return "no threshold"
+    if flaw:
+        return flaw
+    if track.look.sightings < _SIGHTINGS_TO_WIN or track.active_claim:  # a claim that has gone unchecked
+        return "too few sightings"
+    if relative < _WIN:
+        return "ambiguous"
+    return "unfamiliar camera" if relative * caution < _WIN else "below threshold"
