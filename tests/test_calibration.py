@@ -4,12 +4,13 @@ import cv2
 import numpy as np
 import pytest
 
-from reid_fast import ReidError
+from reid_fast import Gallery, ReidError
 from reid_fast.data.dataset import identities_of
 from reid_fast.data.fingerprints import without_training_people
 from reid_fast.data.layouts import read_dataset
 from reid_fast.evaluation.calibration import Embedded, calibrate_vectors
 from reid_fast.formats.run import Run
+from tests.doubles import ColourModel
 
 
 def people(count, pictures, rng):
@@ -46,6 +47,27 @@ def test_what_the_data_cannot_support_is_refused():
         calibrated(10, 0.01).thresholds("visible", {"visible": np.ones(5, int)})
     with pytest.raises(ReidError, match="no infrared pictures with visible ones"):
         calibrated(10, 0.5).thresholds("infrared", {"visible": np.ones(1, int)})
+
+
+def filmed(count, pictures, rng, offset=0.0):
+    """People who vary in 12 of 64 directions. Another camera adds one `offset` to all of them, in a direction more."""
+    vectors = np.pad(rng.normal(size=(count, 1, 12)), [(0, 0), (0, 0), (0, 52)]) + offset * np.eye(64)[-1]
+    vectors = vectors + 0.2 * rng.normal(size=(count, pictures, 64))
+    return (vectors / np.linalg.norm(vectors, axis=2, keepdims=True)).astype(np.float32)
+
+
+@pytest.mark.parametrize(("offset", "least_recognised"), [(0, 0.9), (2, 0), (4, 0), (8, 0)])
+def test_the_rate_holds_on_a_camera_that_was_not_calibrated(tmp_path, offset, least_recognised):
+    rng, gallery = np.random.default_rng(0), Gallery(tmp_path / "team.db", ColourModel(dimension=64))
+    gallery.set_calibration(calibrate_vectors([Embedded("visible", np.arange(100), filmed(100, 4, rng))], 0.02, {}))
+    team = filmed(5, 24, rng, offset)
+    for number, pictures in enumerate(team):
+        gallery.add(str(number), pictures[:4], "visible")
+    reasons = [best.reason for (best,) in gallery.search(filmed(2000, 1, rng, offset)[:, 0], "visible", k=1)]
+    recognised = [best.accepted for (best,) in gallery.search(team[:, 4:].reshape(-1, 64), "visible", k=1)]
+    assert reasons.count(None) <= 0.03 * 2000
+    assert (reasons.count("unfamiliar camera") > 0.04 * 2000) == (offset > 0)
+    assert np.mean(recognised) >= least_recognised
 
 
 def people_left(folder, model):

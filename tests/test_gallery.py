@@ -294,9 +294,14 @@ def test_a_stored_gallery_of_format_1_opens_whole(tmp_path):
         db.executescript((ROOT / "tests" / "stored" / "gallery-1.sql").read_text())
     gallery = Gallery(tmp_path / "team.db", ColourModel())
     assert gallery.entries() == [("blue", 1, 0, 1), ("grey", 0, 1, 1)]
-    assert gallery.search(BLUE, "visible")[0][0] == ("blue", pytest.approx(0.9984, abs=1e-4), True)
+    assert gallery.search(BLUE, "visible")[0][0] == ("blue", pytest.approx(0.9984, abs=1e-4), True, None)
     gallery.migrate(ColourModel("retrained", dimension=4))
-    assert gallery.search([0, 0, 1, 0], "visible")[0][0] == ("blue", pytest.approx(0.9984, abs=1e-4), False)
+    assert gallery.search([0, 0, 1, 0], "visible")[0][0] == (
+        "blue",
+        pytest.approx(0.9984, abs=1e-4),
+        False,
+        "no threshold",
+    )
     db.execute("PRAGMA user_version = 99")
     with pytest.raises(ReidError, match="format 99"):
         Gallery(tmp_path / "team.db")

@@ -1,6 +1,3 @@
-import sqlite3
-from contextlib import closing
-
 import cv2
 import numpy as np
 import pytest
@@ -8,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reid_fast
-from reid_fast import Gallery, ReidError
+from reid_fast import ReidError
 from reid_fast.data.preprocess import decode
-from tests.doubles import COLOURS, ColourModel, calibration, patch
+from tests.doubles import COLOURS, ColourModel
 from tests.helpers import SHARED, needs_real_data
 
 GROUND = cv2.resize(np.random.default_rng(0).integers(200, size=(40, 60, 3), dtype=np.uint8), (600, 400))
@@ -19,9 +16,9 @@ GROUND = cv2.resize(np.random.default_rng(0).integers(200, size=(40, 60, 3), dty
 class Scene:
     """People are coloured patches whose shade flickers, at ten frames a second."""
 
-    def __init__(self, gallery=None, **settings):
+    def __init__(self, **settings):
         self.model, self.time, self.rng = ColourModel(), 0.0, np.random.default_rng(0)
-        self.tracker = reid_fast.Tracker(self.model, gallery, **settings)
+        self.tracker = reid_fast.Tracker(self.model, **settings)
 
     def show(self, *people, frames=1, height=40, pan=0):
         for _ in range(frames):
@@ -35,13 +32,6 @@ class Scene:
 
     def ids(self, *people, **settings):
         return [track.id for track in self.show(*people, **settings)]
-
-
-@pytest.fixture
-def gallery(tmp_path):
-    gallery = Gallery(tmp_path / "team.db", ColourModel())
-    gallery.add("walker", gallery.model.embed(patch("red"), "visible"), "visible")
-    return gallery
 
 
 def test_someone_who_returns_keeps_their_id_until_forgotten():
@@ -64,54 +54,6 @@ def test_lookalikes_keep_their_ids_under_a_jerking_camera():
     scene = Scene()
     for pan in (0, 0, 0, 25, 0, -20, 5, 30):
         assert scene.ids(("red", 100), ("red", 125), ("red", 150), pan=pan) == [1, 2, 3]
-
-
-def test_no_name_without_a_threshold_or_below_the_height(gallery):
-    (track,) = Scene(gallery).show(("red", 10), frames=5)
-    assert (track.name, track.nearest, track.score) == (None, "walker", pytest.approx(1, abs=0.01))
-    gallery.set_calibration(calibration(min_height=30))
-    assert [t.name for t in Scene(gallery).show(("red", 10), ("green", 90), frames=5)] == ["walker", None]
-    assert Scene(gallery).show(("red", 10), frames=1)[0].name is None
-    assert Scene(gallery).show(("red", 10), frames=5, height=29)[0].name is None
-
-
-def test_a_name_is_on_one_track_and_goes_with_its_enrolment(gallery):
-    gallery.set_calibration(calibration())
-    scene, twins = Scene(gallery), (("red", 10), ("red", 100))
-    scene.show(*twins, frames=4)
-    for _ in range(10):
-        assert [track.name for track in scene.show(*twins)].count("walker") == 1
-    Gallery(gallery.path).remove("walker")
-    assert {(track.name, track.nearest) for track in scene.show(*twins)} == {(None, None)}
-
-
-def test_people_who_stay_side_by_side_are_named(gallery):
-    gallery.set_calibration(calibration())
-    assert [t.name for t in Scene(gallery).show(("green", 24), ("red", 10), frames=15)] == [None, "walker"]
-
-
-def test_a_stranger_who_takes_over_a_track_does_not_keep_its_name(gallery):
-    gallery.set_calibration(calibration(threshold=0.5))
-    scene = Scene(gallery)
-    assert scene.show(("red", 10), frames=20)[0].name == "walker"
-    scene.show(frames=2)
-    assert scene.show(("blue", 10))[0].name is None
-
-
-def test_a_name_lapses_under_cover_and_is_not_given_to_a_sliver(gallery):
-    gallery.set_calibration(calibration())
-    scene = Scene(gallery)
-    assert scene.show(("red", 10), frames=5)[0].name == "walker"
-    assert [track.name for track in scene.show(("red", 10), ("green", 12), frames=25)] == [None, None]
-    assert Scene(gallery).show(("red", -16), frames=5)[0].name is None
-
-
-def test_a_writer_does_not_hold_up_the_frames(gallery):
-    gallery.set_calibration(calibration())
-    scene = Scene(gallery)
-    with closing(sqlite3.connect(gallery.path, isolation_level=None)) as writer:
-        writer.execute("BEGIN EXCLUSIVE")
-        assert scene.show(("red", 10), frames=5)[0].name == "walker"
 
 
 @pytest.mark.parametrize(("step", "seconds", "least"), [(25, 0.1, 3), (0, 6, 12)])

@@ -96,4 +96,5 @@ def _print_people(paths: list[Path], found: list[list[Any]], as_json: bool) -> N
     for path, matches in results:
         print(path)
         for rank, match in enumerate(matches, 1):
-            print(f"{rank:4}  {match.score:6.3f}  {'accepted' if match.accepted else '-':<8}  {match.name}")
+            remark = f"  ({match.reason})" if match.reason not in (None, "below threshold") else ""
+            print(f"{rank:4}  {match.score:6.3f}  {'accepted' if match.accepted else '-':<8}  {match.name}{remark}")

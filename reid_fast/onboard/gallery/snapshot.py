@@ -1,7 +1,6 @@
 """A gallery in memory: each person's score for a query, and whether that score is high enough."""
 
 import logging
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 _VECTORS_PER_TILE = 4096
 _NOVELTY_SAMPLE = 4096  # enrolled vectors
-_TIGHTENING = 0.3  # of the log of the accepted distance, for each deviation of novelty
+_MAX_NOVELTY = 4  # deviations, at which nothing is accepted any more
 _SCORES_PER_BLOCK = 1 << 22  # queries times people: bounds the memory that a search takes
 
 
@@ -108,7 +107,7 @@ class Snapshot:
             sample = np.concatenate([tile.columns.T[::step] for tile in self._tiles[enrolled]])
             self._enrolled_novelty[enrolled] = float(self.novelty(sample, enrolled).mean())
         novelty = (query_novelty + 2 * self._enrolled_novelty[enrolled]) / 3
-        return math.exp(-_TIGHTENING * max(novelty, 0))
+        return min(max(1 - novelty / _MAX_NOVELTY, 0), 1)
 
     def search(self, queries: Vectors, modality: Modality, k: int) -> list[list[Match]]:
         """The best `k` people for each query. Accepted matches come first, as each modality has its own threshold."""
@@ -134,7 +133,7 @@ def _refusal(score: float, threshold: Threshold | None, caution: float) -> str |
         return "no threshold"
     if score <= threshold.score:
         return "below threshold"
-    return "unfamiliar camera" if 1 - score > caution * (1 - threshold.score) else None
+    return "unfamiliar camera" if max(1 - score, 0) >= caution * (1 - threshold.score) else None
 
 
 def _highest(scores: Vectors, k: int) -> list[list[tuple[int, float]]]:

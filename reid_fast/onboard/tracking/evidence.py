@@ -59,7 +59,7 @@ class Scene:
             return by_novelty
         closeness = self.closest_distance / max(1 - pair.score_exceeded_by(_CLOSEST_SHARE), _BIN_EDGES[0])
         distrust = _PAIRS_FOR_HALF_TRUST / (_PAIRS_FOR_HALF_TRUST + self._most_pairs)
-        return float(min(closeness, 1) * by_novelty**distrust)
+        return min(closeness, 1) * (1 - distrust * (1 - by_novelty))
 
 
 class Look:

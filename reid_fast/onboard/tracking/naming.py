@@ -43,8 +43,8 @@ class Naming(NamedTuple):
     """What the gallery says of one track in one frame."""
 
     name: str | None  # who this is, if that can be claimed
-    nearest: str | None  # the closest person in the gallery, which is no claim
-    score: float | None  # with `name`, or else with `nearest`
+    nearest: str | None  # that name, or else the closest person in the gallery, which is no claim
+    score: float | None  # the similarity to `nearest`
     reason: str | None  # why there is no name, in a few fixed words
 
 
@@ -130,7 +130,9 @@ class Namer:
             vectors = np.array(clear)
             self._scenes[modality].add(vectors, self._snapshot.novelty(vectors, modality), time)
         apart = self._stranger_distance(modality)
-        tracks = [self._observe(sighting, not flaw, apart, time) for sighting, flaw in zip(sightings, flaws, strict=True)]
+        tracks = [
+            self._observe(sighting, not flaw, apart, time) for sighting, flaw in zip(sightings, flaws, strict=True)
+        ]
         if not tracks or not self._snapshot.names:
             return [Naming(None, None, None, "nobody enrolled")] * len(tracks)
 
@@ -244,7 +246,9 @@ class Namer:
     ) -> list[Naming]:
         names, namings = self._snapshot.names, []
         closest, lowest = comparison.scores.argmax(axis=1).tolist(), comparison.relative.min(axis=1).tolist()
-        for track, flaw, scores, nearest, relative in zip(tracks, flaws, comparison.scores, closest, lowest, strict=True):
+        for track, flaw, scores, nearest, relative in zip(
+            tracks, flaws, comparison.scores, closest, lowest, strict=True
+        ):
             claim = track.active_claim
             is_named = claim and flaw != "too small" and time - claim.confirmed <= _UNCHECKED_SECONDS
             name = claim.name if claim and is_named else None
@@ -252,8 +256,8 @@ class Namer:
             if track.latest is None:
                 namings.append(Naming(name, None, None, reason))
             else:
-                score = scores[self._snapshot.numbers[name] if name else nearest]
-                namings.append(Naming(name, names[nearest], float(score), reason))
+                person = self._snapshot.numbers[name] if name else nearest
+                namings.append(Naming(name, names[person], float(scores[person]), reason))
         return namings
 
     def _require_same_weights(self) -> None:
