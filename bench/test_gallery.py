@@ -58,29 +58,34 @@ def test_search(tmp_path, timer, record, size):
     assert memory < 1.3 * vectors.nbytes
 
 
-def one_draw(gallery, samples, vectors, calibration, rng):
-    """Enrols half of the people from one camera, and searches for everyone in the other cameras' pictures.
+def enrol_half(gallery, samples, vectors, rng):
+    """Half of the people, each with a few pictures from one camera that saw them. Returns that camera by name."""
+    modality, rows_of = gallery.model.modalities[0], {}
+    for row, sample in enumerate(samples):
+        if sample.modality == modality:
+            rows_of.setdefault(sample.identity, {}).setdefault(sample.camera, []).append(row)
+    camera_of = {}
+    for name in rng.permutation(list(rows_of))[: len(rows_of) // 2].tolist():
+        camera_of[name] = rng.choice(list(rows_of[name]))
+        gallery.add(name, vectors[rng.permutation(rows_of[name][camera_of[name]])[:PICTURES_ENROLLED]], modality)
+    return camera_of
 
-    Returns the share of strangers' pictures that get a name, and the share of enrolled people's that get their own.
+
+def naming_rates(gallery, samples, vectors, camera_of):
+    """The share of strangers' pictures that get a name, and that of enrolled people's that get their own.
+
+    An enrolled person's pictures from the camera that enrolled them are left out.
     """
-    identities = np.array([sample.identity for sample in samples])
-    cameras = np.array([sample.camera for sample in samples])
-    modalities = np.array([sample.modality for sample in samples])
-    enrolled_modality, query_modality = gallery.model.modalities[0], gallery.model.modalities[-1]
-
-    people = list(dict.fromkeys(identities))
-    enrolled = rng.permutation(people)[: len(people) // 2]
-    camera = rng.choice(cameras[modalities == enrolled_modality])
-    for name in enrolled:
-        pictures = rng.permutation(np.flatnonzero((identities == name) & (cameras == camera)))[:PICTURES_ENROLLED]
-        gallery.add(name, vectors[pictures], enrolled_modality)
-    gallery.set_calibration(calibration)
-
-    queries = np.flatnonzero((cameras != camera) & (modalities == query_modality))
-    best = [matches[0] for matches in gallery.search(vectors[queries], query_modality)]
-    given, right = np.array([match.name if match.accepted else "" for match in best]), identities[queries]
-    is_enrolled = np.isin(right, enrolled)
-    return np.mean(given[~is_enrolled] != ""), np.mean(given[is_enrolled] == right[is_enrolled])
+    modality = gallery.model.modalities[-1]
+    strangers, enrolled = [], []
+    for sample, (best, *_) in zip(samples, gallery.search(vectors, modality), strict=True):
+        if sample.modality != modality:
+            continue
+        if sample.identity not in camera_of:
+            strangers.append(best.accepted)
+        elif sample.camera != camera_of[sample.identity] or modality != gallery.model.modalities[0]:
+            enrolled.append(best.accepted and best.name == sample.identity)
+    return np.mean(strangers), np.mean(enrolled)
 
 
 def mean_and_deviation(shares):
@@ -100,13 +105,15 @@ def test_false_matches(subject, tmp_path, record, rate):
     row, draws = {"Model": subject.name, "Asked for": f"{rate:.0%}"}, []
     for draw in range(DRAWS):
         with Gallery(tmp_path / f"{draw}.db", model) as gallery:
+            camera_of = enrol_half(gallery, samples, vectors, rng)
             try:
-                draws.append(one_draw(gallery, samples, vectors, calibration, rng))
+                gallery.set_calibration(calibration)
             except ReidError:
                 if rate >= 0.1:  # a few dozen people are enough to measure this rate
                     raise
                 record("False matches", row | {"Its 95% interval": "refused"})
                 return
+            draws.append(naming_rates(gallery, samples, vectors, camera_of))
             (threshold,) = gallery.thresholds(model.modalities[-1]).values()
     false_matches, recognised = zip(*draws, strict=True)
     row["Its 95% interval"] = f"{threshold.low:.1%} to {threshold.high:.1%}"
