@@ -4,6 +4,7 @@ None of this shows that an engine runs on a GPU; the tests marked `gpu` do.
 """
 
 import json
+import os
 import shutil
 
 import pytest
@@ -40,7 +41,7 @@ def test_an_engine_from_missing_to_built_to_stale_to_damaged(on_standin, bundles
     assert [parity["engine"] for parity in report["parity"]] == ["tensorrt", "tensorrt crops", "tensorrt 16-bit crops"]
     assert "kept the plain graph" in report["notes"][0]
     assert "The plugins graph is not used" in report["notes"][2]
-    used = on_standin(ROOT / "tests" / "standin" / "embed.py", bundle)
+    used = on_standin(ROOT / "tests" / "standin" / "embed.py", bundle, "cuda-bindings")
     assert (used.returncode, "Building" in used.stderr) == (0, False)
 
     strictly = *evaluate, "--backend", "tensorrt"
@@ -71,3 +72,35 @@ def test_a_plugin_build_that_aborts_leaves_the_plain_engine(on_standin, standin,
     assert (report["passed"], report["backend"]) == (True, "tensorrt")
     assert "infrared.onnx on Stand-in" in report["notes"][0]
     assert "its build ended with status -6" in report["notes"][2]
+
+
+@pytest.mark.skipif("REID_PYCUDA" not in os.environ, reason="make test compiles pycuda")
+def test_the_pycuda_adapter(on_standin, standin, made):
+    bundle = made.bundle("edge", "fp32")
+    assert json.loads(on_standin(*check(bundle)).stdout)["passed"]
+    path = os.pathsep.join([standin["PYTHONPATH"], os.environ["REID_PYCUDA"]])
+    result = on_standin(ROOT / "tests" / "standin" / "embed.py", bundle, "pycuda", PYTHONPATH=path)
+    assert (result.returncode, "PyCUDA" in result.stderr) == (0, False), result.stderr
+
+
+def test_a_bundle_without_kernels_has_its_frames_cropped_on_the_cpu(on_standin, made, tmp_path):
+    """Those on the GPU too. Its cache cannot be written either, so the engine lasts for one process."""
+    bundle = shutil.copytree(made.bundle("edge", "fp32"), tmp_path / "bundle", ignore=shutil.ignore_patterns("kernels"))
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["files"] = {name: file for name, file in manifest["files"].items() if not name.startswith("kernels/")}
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    code = """if True:
+        import pathlib, sys, types, numpy, reid_fast
+        from reid_fast.formats.bundle import Bundle
+        from reid_fast.runtime.check import check_bundle
+
+        print(check_bundle(Bundle.open(pathlib.Path(sys.argv[1])), "tensorrt", [1], 0).notes)
+        view = numpy.random.default_rng(0).integers(256, size=(90, 120, 3), dtype="u1")[5:, ::2, ::-1]
+        on_device = types.SimpleNamespace(__cuda_array_interface__=view.__array_interface__)
+        got = reid_fast.load(sys.argv[1], "tensorrt").embed_boxes(on_device, [(3, 4, 50, 80)], "visible")
+        want = reid_fast.load(sys.argv[1], "cpu").embed_boxes(view, [(3, 4, 50, 80)], "visible")
+        assert numpy.allclose(got, want, atol=1e-4)
+    """
+    result = on_standin("-c", code, bundle, XDG_CACHE_HOME=str(bundle / "manifest.json"))
+    assert "kept the plain graph" in result.stdout
+    assert "plugins" not in result.stdout  # the edge network has nothing for them to replace

@@ -28,7 +28,16 @@ def install(name, callback):
     ctypes.c_void_p.in_dll(LIBRARY, f"standin_{name}").value = ctypes.cast(callback, ctypes.c_void_p).value
 
 
-def _run(ptx, x, y, parameters):
+def _addresses(extra, widths):
+    """pycuda packs the arguments into one buffer, each at its natural alignment, and passes that as `extra`."""
+    buffer_key, buffer, size_key, size, end = at(extra, (5,), np.uint64).tolist()
+    assert (buffer_key, size_key, end) == (1, 2, 0)
+    layout = np.dtype([(str(place), f"u{bits // 8}") for place, bits in enumerate(widths)], align=True)
+    assert at(size, (), np.uint64) == layout.itemsize
+    return [buffer + offset for _, offset in layout.fields.values()]
+
+
+def _run(ptx, x, y, parameters, extra):
     import torch
     from triton.runtime.interpreter import GridExecutor
 
@@ -40,6 +49,7 @@ def _run(ptx, x, y, parameters):
     launched.append(name)
     widths = [int(bits) for bits in re.findall(rb"\.param \.[ub](\d+)", ptx)]
     assert widths == [32 if kind == "i32" else 64 for kind in passed.values()] + [64, 64]
+    parameters = _addresses(extra, widths) if extra else parameters
     assert all(at(parameters[len(passed) + k], (), np.uint64) == 0 for k in (0, 1))
 
     arguments = variant.constants
@@ -58,7 +68,7 @@ def _run(ptx, x, y, parameters):
 )
 def _launch(ptx, x, y, parameters, extra):
     try:
-        _run(ptx, x, y, parameters)
+        _run(ptx, x, y, parameters, extra)
     except Exception:
         traceback.print_exc()
         return 719

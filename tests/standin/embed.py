@@ -1,5 +1,9 @@
-"""Use the `tensorrt` back end as a program would, and compare it with the `cpu` one."""
+"""Use the `tensorrt` back end as a program would, and compare it with the `cpu` one.
 
+embed.py BUNDLE cuda-bindings|pycuda
+"""
+
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,6 +12,16 @@ import driver
 import numpy as np
 
 import reid_fast
+from reid_fast.runtime.backends.tensorrt.device import adapter
+
+on_pycuda = sys.argv[2] == "pycuda"
+if on_pycuda:
+    sys.modules["cuda"] = None
+    flags = sys.getdlopenflags()
+    sys.setdlopenflags(os.RTLD_LAZY)  # the stand-in has only the calls that are used
+    __import__("pycuda.driver")
+    sys.setdlopenflags(flags)
+assert adapter() == sys.argv[2]
 
 frame = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8)
 tinted = (frame[..., :1] * [1, 0.8, 0.9]).astype(np.uint8)  # as infrared, many colours would be refused
@@ -19,7 +33,7 @@ with reid_fast.load(sys.argv[1]) as model:
     with ThreadPoolExecutor(3) as pool:
         for vectors in pool.map(lambda count: model.embed(crops[:count], "infrared"), [19, 1, 3, 8, 1]):
             np.testing.assert_allclose(vectors, cpu.embed(crops[: len(vectors)], "infrared"), atol=1e-4)
-    assert driver.counter("graph_launches") >= 7
+    assert (driver.counter("graph_launches") >= 7) != on_pycuda  # pycuda has no graphs
 
     expected = cpu.embed_boxes(frame, boxes, "visible", "bgr")
     on_device = SimpleNamespace(__cuda_array_interface__=frame.__array_interface__)
@@ -30,4 +44,4 @@ with reid_fast.load(sys.argv[1]) as model:
         expected = cpu.embed_boxes(tinted if source is tinted else counts, boxes[8:], "infrared", "black-hot")
         np.testing.assert_allclose(model.embed_boxes(source, boxes[8:], "infrared", "black-hot"), expected, atol=5e-3)
     assert driver.counter("live") > 0
-assert driver.counter("live") == 0
+assert driver.counter("live") == int(on_pycuda)  # the pycuda adapter keeps its one reference to the context

@@ -78,6 +78,20 @@ int cuGraphInstantiateWithFlags(void*** runnable, void* graph, unsigned long lon
 int cuGraphExecDestroy(void* runnable) { return give(runnable); }
 int cuGraphLaunch(void** runnable, void* stream) { NEEDS_CONTEXT; ++standin_graph_launches; standin_replay(*runnable); return 0; }
 
+/* pycuda links against the driver, under the versioned names that cuda.h gives these calls. */
+#define VERSION_2(name) int name##_v2() __attribute__((alias(#name)));
+VERSION_2(cuDeviceTotalMem) VERSION_2(cuDevicePrimaryCtxRelease) VERSION_2(cuCtxPushCurrent) VERSION_2(cuCtxPopCurrent)
+VERSION_2(cuStreamDestroy) VERSION_2(cuMemAlloc) VERSION_2(cuMemFree)
+VERSION_2(cuMemcpyHtoDAsync) VERSION_2(cuMemcpyDtoHAsync)
+int cuMemHostAlloc(void** memory, size_t size, unsigned flags) { return take(memory, size); }
+int cuModuleLoadDataEx(void** module, char const* image, unsigned count, int* options, void** values) {
+  for (unsigned k = 0; k < count; ++k) {
+    if (options[k] == 4 || options[k] == 6) values[k] = 0; /* the lengths of the two logs */
+  }
+  return cuModuleLoadData(module, image);
+}
+int cuGetErrorString(int error, char const** text) { *text = "stand-in error"; return 0; }
+
 int cuGetProcAddress_v2(char const* name, void** function, int version, unsigned long long flags, int* status) {
   *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
   return 0;
