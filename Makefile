@@ -9,6 +9,8 @@ ARM = .venv-arm
 ARM_PIP = $(BIN)/pip install --quiet --no-compile --upgrade --target $(ARM)/lib/python3.10/site-packages \
 	--python-version 3.10 --only-binary :all: $(foreach glibc,$(shell seq 17 34),--platform manylinux_2_$(glibc)_aarch64)
 BUILD_WHEEL = rm -rf $(ARM)/dist && $(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $(ARM)/dist .
+# The real pycuda, compiled for the tests' stand-in driver.
+PYCUDA = $(VENV)/pycuda
 
 .PHONY: demo test test-arm lint bench gpu-check
 
@@ -16,8 +18,9 @@ demo: $(VENV)/.installed
 	$(BIN)/reid-fast demo $(if $(DATA),--data "$(DATA)")
 
 # One thread makes the seeded training in the tests come out the same on any number of cores.
-test: $(VENV)/.installed $(BASE)/.installed
-	OMP_NUM_THREADS=1 REID_BASE_ENV=$(BASE) $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+test: $(VENV)/.installed $(BASE)/.installed $(PYCUDA)/.installed
+	OMP_NUM_THREADS=1 REID_BASE_ENV=$(BASE) REID_PYCUDA=$(abspath $(PYCUDA)) \
+		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 test-arm: $(ARM)/.installed
 	$(BUILD_WHEEL)
@@ -48,6 +51,10 @@ $(VENV)/.installed: pyproject.toml
 $(BASE)/.installed: pyproject.toml
 	test -x $(BASE)/bin/pip || $(BASE_PYTHON) -m venv $(BASE)
 	$(BASE)/bin/pip install --quiet --editable ".[video]"
+	touch $@
+
+$(PYCUDA)/.installed: tests/standin/build_pycuda.sh | $(VENV)/.installed
+	$< $(BIN)/python $(PYCUDA)
 	touch $@
 
 # This machine's pip unpacks the large wheels, which is slow under qemu. The emulated pip then installs as a Jetson's

@@ -7,10 +7,15 @@ import json
 import os
 import shutil
 
+import numpy as np
+import onnx
+import onnx.parser
 import pytest
+from PIL import Image
 
 from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY
 from tests.helpers import ROOT, python
+from tests.test_stored_formats import unpack_bundle
 
 pytest.importorskip("cuda.bindings")
 pytest.importorskip("triton")
@@ -104,3 +109,49 @@ def test_a_bundle_without_kernels_has_its_frames_cropped_on_the_cpu(on_standin, 
     result = on_standin("-c", code, bundle, XDG_CACHE_HOME=str(bundle / "manifest.json"))
     assert "kept the plain graph" in result.stdout
     assert "plugins" not in result.stdout  # the edge network has nothing for them to replace
+
+
+def test_a_bundle_of_0_1_0_which_lacks_the_16_bit_kernel_still_runs(on_standin, tmp_path):
+    bundle, _ = unpack_bundle("0.1.0-hff-fp16", tmp_path)
+    result = on_standin(*check(bundle))
+    report = json.loads(result.stdout)
+    assert (report["passed"], report["backend"], len(report["parity"])) == (True, "tensorrt", 3)
+    assert "so the CPU crops" in result.stderr
+
+
+# It finds one person, and has a product for fp16 to speed up.
+DETECTOR = """
+<ir_version: 10, opset_import: ["": 19],
+ metadata_props: ["task": "detect", "end2end": "True", "names": "{0: 'person'}"]>
+detector (float[1, 3, 64, 64] images) => (float[1, 1, 6] output0)
+<float[1, 3, 1, 1] weight = {0, 0, 0}, float[1, 1, 6] person = {10, 5, 30, 60, 0.9, 0}>
+{
+    features = Conv(images, weight)
+    nothing = ReduceMax<keepdims = 0>(features)
+    output0 = Add(person, nothing)
+}
+"""
+
+
+def test_check_gallery_and_track_never_import_onnx_runtime(on_standin, made, tmp_path):
+    """On a Jetson with cores turned off, that import aborts the process."""
+
+    def command(*arguments):
+        result = on_standin("-m", "reid_fast", *arguments, STANDIN_NO_ONNXRUNTIME="1")
+        assert result.returncode == 0, result.stderr
+        return result
+
+    bundle, frames, gallery = made.bundle("edge", "fp32"), tmp_path / "frames", tmp_path / "team.db"
+    onnx.save(onnx.parser.parse_model(DETECTOR), tmp_path / "d.onnx")
+    frames.mkdir()
+    for number in range(18):
+        Image.fromarray(np.full((64, 64), 90, np.uint8)).save(frames / f"{number + 1}.png")
+    assert json.loads(command(*check(bundle)[2:]).stdout)["backend"] == "tensorrt"
+    command("gallery", "add", gallery, "ann", frames / "1.png", "--model", bundle, "--modality", "infrared")
+    track = "track", bundle, frames, "--modality", "infrared", "--gallery", gallery, "--detector", tmp_path / "d.onnx"
+    first, second = command(*track), command(*track)
+    (found,) = json.loads(second.stdout.splitlines()[-1])["tracks"]
+    assert (found["box"], found["nearest"]) == ([10, 5, 30, 60], "ann")
+    assert all(f"Detector: The {precision} graph takes" in first.stderr for precision in ("fp32", "fp16"))
+    assert "Building" not in second.stderr
+    assert "Detector: " not in second.stderr

@@ -13,7 +13,7 @@ trap 'rm -r "$scratch"' EXIT
 wheels_of_torch=$("$python" -c 'import nvidia; print(nvidia.__path__[0])')
 cc -shared -fPIC -Wl,-soname,libcuda.so.1 "$(dirname "$0")/libcuda.c" -o "$scratch/libcuda.so" -ldl
 ar rc "$scratch/libcurand.a"
-printf '#!/bin/sh\nexec g++ "$@" -O0 -g0 -Wl,-z,lazy\n' >"$scratch/g++" # pycuda's own flags take twice as long
+printf '#!/bin/sh\nexec g++ "$@" -O0 -g0 -Wl,-z,lazy\n' >"$scratch/g++" # quick to compile, and binds only the calls that are made
 chmod +x "$scratch/g++"
 
 CC="$scratch/g++" CXX="$scratch/g++" LIBRARY_PATH="$scratch" CPATH="$scratch/nvidia/cu13/include:$wheels_of_torch/cu13/include" \
