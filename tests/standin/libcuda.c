@@ -83,6 +83,10 @@ int cuGraphLaunch(void** runnable, void* stream) { NEEDS_CONTEXT; ++standin_grap
 VERSION_2(cuDeviceTotalMem) VERSION_2(cuDevicePrimaryCtxRelease) VERSION_2(cuCtxPushCurrent) VERSION_2(cuCtxPopCurrent)
 VERSION_2(cuStreamDestroy) VERSION_2(cuMemAlloc) VERSION_2(cuMemFree)
 VERSION_2(cuMemcpyHtoDAsync) VERSION_2(cuMemcpyDtoHAsync)
+int cuDeviceComputeCapability(int* major, int* minor, int device) {
+  return cuDeviceGetAttribute(major, 75, device) | cuDeviceGetAttribute(minor, 76, device);
+}
+int cuCtxDetach(void* context) { --standin_live; return 0; }
 int cuMemHostAlloc(void** memory, size_t size, unsigned flags) { return take(memory, size); }
 int cuModuleLoadDataEx(void** module, char const* image, unsigned count, int* options, void** values) {
   for (unsigned k = 0; k < count; ++k) {
