@@ -76,7 +76,10 @@ def block_pictures():
 
 
 def lowest_cosine(bundle, recorded):
-    return (reid_fast.load(bundle, "cpu").embed(*block_pictures()) * recorded).sum(axis=1).min()
+    model, (pictures, modalities) = reid_fast.load(bundle, "cpu"), block_pictures()
+    # Colours that fit no thermal palette are refused as infrared, so those pictures are made grey first.
+    crops = [preprocess_crop(picture, model.size, m) for picture, m in zip(pictures, modalities, strict=True)]
+    return (model.embed(crops, modalities) * recorded).sum(axis=1).min()
 
 
 @each_bundle

@@ -31,6 +31,16 @@ def on_standin(standin, tmp_path):
     return call
 
 
+@pytest.fixture
+def without_kernels(made, tmp_path):
+    """A bundle as it is built where Triton is missing. The stand-in opens it quickly, having no kernel to interpret."""
+    bundle = shutil.copytree(made.bundle("edge", "fp32"), tmp_path / "bundle", ignore=shutil.ignore_patterns("kernels"))
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["files"] = {name: file for name, file in manifest["files"].items() if not name.startswith("kernels/")}
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    return bundle
+
+
 def check(bundle):
     return "-m", "reid_fast", "check", bundle, "--seconds", 0, "--batch", 1, "--json"
 
@@ -88,12 +98,8 @@ def test_the_pycuda_adapter(on_standin, standin, made):
     assert (result.returncode, "PyCUDA" in result.stderr) == (0, False), result.stderr
 
 
-def test_a_bundle_without_kernels_has_its_frames_cropped_on_the_cpu(on_standin, made, tmp_path):
+def test_a_bundle_without_kernels_has_its_frames_cropped_on_the_cpu(on_standin, without_kernels):
     """Those on the GPU too. Its cache cannot be written either, so the engine lasts for one process."""
-    bundle = shutil.copytree(made.bundle("edge", "fp32"), tmp_path / "bundle", ignore=shutil.ignore_patterns("kernels"))
-    manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["files"] = {name: file for name, file in manifest["files"].items() if not name.startswith("kernels/")}
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
     code = """if True:
         import pathlib, sys, types, numpy, reid_fast
         from reid_fast.formats.bundle import Bundle
@@ -106,7 +112,7 @@ def test_a_bundle_without_kernels_has_its_frames_cropped_on_the_cpu(on_standin, 
         want = reid_fast.load(sys.argv[1], "cpu").embed_boxes(view, [(3, 4, 50, 80)], "visible")
         assert numpy.allclose(got, want, atol=1e-4)
     """
-    result = on_standin("-c", code, bundle, XDG_CACHE_HOME=str(bundle / "manifest.json"))
+    result = on_standin("-c", code, without_kernels, XDG_CACHE_HOME=str(without_kernels / "manifest.json"))
     assert "kept the plain graph" in result.stdout
     assert "plugins" not in result.stdout  # the edge network has nothing for them to replace
 
@@ -133,7 +139,7 @@ detector (float[1, 3, 64, 64] images) => (float[1, 1, 6] output0)
 """
 
 
-def test_check_gallery_and_track_never_import_onnx_runtime(on_standin, made, tmp_path):
+def test_check_gallery_and_track_never_import_onnx_runtime(on_standin, without_kernels, tmp_path):
     """On a Jetson with cores turned off, that import aborts the process."""
 
     def command(*arguments):
@@ -141,7 +147,7 @@ def test_check_gallery_and_track_never_import_onnx_runtime(on_standin, made, tmp
         assert result.returncode == 0, result.stderr
         return result
 
-    bundle, frames, gallery = made.bundle("edge", "fp32"), tmp_path / "frames", tmp_path / "team.db"
+    bundle, frames, gallery = without_kernels, tmp_path / "frames", tmp_path / "team.db"
     onnx.save(onnx.parser.parse_model(DETECTOR), tmp_path / "d.onnx")
     frames.mkdir()
     for number in range(18):

@@ -35,7 +35,7 @@ class Tuner:
         layouts = [(tuple(x.shape), x.stride(), x.dtype) if torch.is_tensor(x) else x for x in arguments]
         contest = f"{implementations[LIBRARY].__name__} {layouts}"
         remembered = self._winners.get(contest)
-        if remembered in implementations:
+        if remembered is not None and remembered in implementations:
             return remembered
         calls = {name: partial(implementation, *arguments) for name, implementation in implementations.items()}
         expected = _as_list(calls[LIBRARY]())
