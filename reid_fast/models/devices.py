@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _M_TRIM_THRESHOLD = -1  # this and the next are from glibc's malloc.h
 _M_MMAP_MAX = -4
 
@@ -69,14 +70,20 @@ def keep_freed_memory() -> None:
     By default it returns large blocks to the kernel, and every step faults them in again. The setting holds
     for the whole process, so only commands call this.
     """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_MMAP_MAX, 0)
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+
+
+def stop_keeping_freed_memory() -> None:
+    """Go back to glibc's default limits. Kept pages fragment, which can cost gigabytes in a large step."""
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 * 1024)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 65536)
 
 
 def release_freed_memory() -> None:
     """Return what torch's GPU cache and glibc hold in reserve, so that the system counts it as free."""
     torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
+    if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

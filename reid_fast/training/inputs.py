@@ -15,7 +15,7 @@ from reid_fast.data.preprocess import decode
 from reid_fast.evaluation.protocols import matchable
 from reid_fast.formats.recipe import Recipe
 from reid_fast.formats.run import ExtraInputs
-from reid_fast.models.devices import best_device
+from reid_fast.models.devices import best_device, stop_keeping_freed_memory
 from reid_fast.models.network import Network
 from reid_fast.models.registry import load_network
 from reid_fast.models.trained import Trained
@@ -76,6 +76,8 @@ class TrainingInputs:
             2 if self.unlabelled else 1
         )
         recompute = plan_memory(recipe, modalities_of(self.samples), images_per_step, device)
+        if recompute and device.type == "cpu":
+            stop_keeping_freed_memory()
 
         earlier = self._network_to_finetune(Path(extra.finetune)) if extra.finetune and not checkpoint else None
         for sample in self.validation:  # a corrupt one stops the run now, not at the first validation
