@@ -9,7 +9,7 @@ import msgspec
 
 from reid_fast.formats.bundle import Bundle
 from reid_fast.runtime.backends import BACKENDS, BackendName, choose
-from reid_fast.runtime.latency import Latency, measure_latency
+from reid_fast.runtime.contest import Latency, measure_latency
 from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import Parity, stored_probes
 

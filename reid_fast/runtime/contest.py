@@ -3,16 +3,22 @@
 The `cpu` back end chooses its runtime so, `tensorrt` its plugins and a detector's precision, and `cuda` each fusion.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
+import numpy as np
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import staged
+from reid_fast.core.types import Modality, modality_codes
+from reid_fast.embedder import Embedder
 from reid_fast.runtime.cache import path_to_read, path_to_write, short_hash
 
 # A trial sets one candidate up, verifies it, and gives its time in milliseconds. It raises ReidError to drop out.
 Trial = Callable[[], float]
+
+_MIN_CALLS, _MAX_CALLS = 3, 2000
 
 
 class Candidate(msgspec.Struct, frozen=True):
@@ -68,3 +74,35 @@ class Winners:
             return msgspec.json.decode(path_to_read(self._entry).read_bytes(), type=dict[str, str])
         except (OSError, ValueError):  # missing or damaged, so the contests are held again
             return {}
+
+
+class Latency(msgspec.Struct, frozen=True):
+    modality: Modality
+    batch: int
+    calls: int  # with under 100, p99 is close to the slowest call
+    p50_ms: float
+    p99_ms: float
+
+
+def time_per_image(model: Embedder, seconds: float) -> float:
+    """What a contest between engines compares: the mean of batch 1 and batch 8, in milliseconds an image."""
+    latencies = measure_latency(model, model.modalities[0], (1, 8), seconds)
+    return float(np.mean([latency.p50_ms / latency.batch for latency in latencies]))
+
+
+def measure_latency(model: Embedder, modality: Modality, batches: Sequence[int], seconds: float) -> list[Latency]:
+    """From preprocessed images in host memory to embeddings in host memory, for about `seconds` per batch size."""
+    results = []
+    for batch in batches:
+        pixels = np.random.default_rng(0).integers(256, size=(batch, *model.size, 3), dtype=np.uint8)
+        codes = modality_codes([modality] * batch)
+        model.embed_pixels(pixels, codes)  # the first call is slower, and is not timed
+        durations: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while len(durations) < _MIN_CALLS or (len(durations) < _MAX_CALLS and time.perf_counter() < deadline):
+            start = time.perf_counter()
+            model.embed_pixels(pixels, codes)
+            durations.append(time.perf_counter() - start)
+        p50, p99 = (1e3 * np.percentile(durations, [50, 99])).tolist()
+        results.append(Latency(modality, batch, len(durations), p50, p99))
+    return results

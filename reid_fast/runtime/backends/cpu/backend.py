@@ -12,9 +12,8 @@ from reid_fast.runtime.backends.base import Backend, Sessions
 from reid_fast.runtime.backends.cpu import onnx_runtime, processor
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cpu.openvino import OpenVinoSession
-from reid_fast.runtime.contest import Winners, hold_contest, winner
+from reid_fast.runtime.contest import Winners, hold_contest, time_per_image, winner
 from reid_fast.runtime.engine import Engine, OpenRunner, Runner, Session, SessionRunner
-from reid_fast.runtime.latency import time_per_image
 from reid_fast.runtime.parity import TOLERANCES, Probes, require_parity, stored_probes
 
 if TYPE_CHECKING:

@@ -5,8 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from reid_fast.core.errors import ReidError
-from reid_fast.runtime.backends.cpu import processor
-from reid_fast.runtime.backends.cpu.errors import explained
+from reid_fast.runtime.backends.cpu import explained, processor
 from reid_fast.runtime.backends.cpu.offline_cores import make_onnx_runtime_safe
 from reid_fast.runtime.engine import Session, Tensors
 from reid_fast.runtime.fork import leak_in_forked_children

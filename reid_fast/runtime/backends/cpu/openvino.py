@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from reid_fast.runtime.backends.cpu.errors import explained
+from reid_fast.runtime.backends.cpu import explained
 from reid_fast.runtime.engine import Session, Tensors
 from reid_fast.runtime.fork import leak_in_forked_children
 

@@ -19,9 +19,8 @@ from reid_fast.runtime.backends.tensorrt.cache import PLAN, current_target
 from reid_fast.runtime.backends.tensorrt.device import open_device
 from reid_fast.runtime.backends.tensorrt.plugins import load_plugins_in
 from reid_fast.runtime.cache import path_to_write, short_hash
-from reid_fast.runtime.contest import Candidate, run_trial
+from reid_fast.runtime.contest import Candidate, run_trial, time_per_image
 from reid_fast.runtime.engine import Engine
-from reid_fast.runtime.latency import time_per_image
 from reid_fast.runtime.parity import Probes, require_parity
 
 _RESULT = "result.json"
