@@ -170,15 +170,16 @@ def _activation_bytes(network: Network, modality: Modality, dtype: torch.dtype) 
         nonlocal current
         current = always_kept
 
-    def keep(tensor: Tensor) -> None:
+    def keep(tensor: Tensor) -> Tensor:
         current.add(tensor.untyped_storage())
+        return tensor.detach()
 
     for block in network.blocks():
         block.register_forward_pre_hook(enter_block)
         block.register_forward_hook(leave_block)
     # Meta tensors would do, except that they ignore autocast and store attention's whole matrix.
     cpu = torch.device("cpu")
-    with FakeTensorMode(), autocast(cpu, dtype), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
+    with FakeTensorMode(), autocast(cpu, dtype), torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept):
         _give_fake_weights(network)
         images = torch.empty(_TRACED_IMAGES, *network.config.size, 3).permute(0, 3, 1, 2)
         always_kept.add(images.untyped_storage())
