@@ -26,9 +26,9 @@ from reid_fast.formats.run import Run, has_started
 _MIN_PEOPLE, MAX_PEOPLE = 3, 400
 _MAX_PICTURES = 16  # per person and modality
 _GRID_POINTS = 200  # the scores at which the chance of a false match is stored
-_HEIGHTS = (16, 24, 32, 48, 64, 96)
+_HEIGHTS = (24, 32, 48, 64, 96)
 _SHRUNK_PEOPLE = 64
-_KEPT_SEPARATION = 0.9
+_KEPT_SEPARATION = 2 / 3  # a small picture scores lower against everyone, so it is missed sooner than mistaken
 _MAX_AXES, _FOLDS = 32, 8
 _MAX_FITTED = 800  # pictures, which keeps the decompositions quick however wide the vectors are
 _MIN_DEVIATION = 0.1  # of log distances: a handful of people can agree by chance

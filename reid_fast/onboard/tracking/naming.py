@@ -24,6 +24,7 @@ _MARGIN = 0.8  # a winner's distance, as a share of the next track's and of the 
 _SIGHTINGS_TO_WIN, _SIGHTINGS_TO_REGAIN = 3, 2
 _SIGHTINGS_TO_RESEMBLE = 4  # at most: given more tries, a stranger would come to resemble the look before a break
 _MAX_OCCLUSION = 0.3  # of a clear sighting
+_SHRINKAGE = 0.5  # of the minimum height, down to which a named track keeps its name
 _MIN_ASPECT = 1 / 6  # of width to height: a narrower box is a sliver at the frame's edge
 _UNCHECKED_SECONDS = 2.0  # for which a name is shown on boxes that were not embedded
 _MEMORY_SECONDS = 10.0  # for which a name can be regained, and an unseen track is remembered
@@ -70,6 +71,23 @@ class _TrackState:
     @property
     def active_claim(self) -> _Claim | None:
         return self.claim if self.claim and self.claim.look_at_break is None else None
+
+    def observe(self, sighting: Sighting, is_clear: bool, stranger_distance: float, time: float) -> None:
+        self.seen = time
+        if not sighting.continuous:
+            self.suspend()
+        if sighting.vector is None:
+            return
+        self.latest = sighting.vector
+        self.look.check(sighting.vector, is_clear, stranger_distance)
+        if self.look.is_broken:
+            self.suspend()
+        if self.look.misfits:
+            return
+        if is_clear:
+            self.look.add(sighting.vector, time)
+        if self.active_claim and self.look.vector is not None:
+            self.active_claim.confirmed = time
 
     def suspend(self) -> None:
         """The track may show someone else from here on. Its claim waits for a sign that it does not."""
@@ -122,7 +140,8 @@ class Namer:
         self._forget(modality, time)
         calibration = self._snapshot.calibration
         min_height = calibration.min_height.get(modality, 0) if calibration else 0
-        flaws = [_flaw(sighting, min_height) for sighting in sightings]
+        tracks = [self._tracks.get(s.track) or self._tracks.setdefault(s.track, _TrackState()) for s in sightings]
+        flaws = [_flaw(s, track, min_height) for s, track in zip(sightings, tracks, strict=True)]
         clear = [s.vector for s, flaw in zip(sightings, flaws, strict=True) if s.vector is not None and not flaw]
         if modality not in self._scenes:
             self._scenes[modality] = Scene()
@@ -130,9 +149,8 @@ class Namer:
             vectors = np.array(clear)
             self._scenes[modality].add(vectors, self._snapshot.novelty(vectors, modality), time)
         apart = self._stranger_distance(modality)
-        tracks = [
-            self._observe(sighting, not flaw, apart, time) for sighting, flaw in zip(sightings, flaws, strict=True)
-        ]
+        for track, sighting, flaw in zip(tracks, sightings, flaws, strict=True):
+            track.observe(sighting, not flaw, apart, time)
         if not tracks or not self._snapshot.names:
             return [Naming(None, None, None, "nobody enrolled")] * len(tracks)
 
@@ -156,24 +174,6 @@ class Namer:
         calibration = self._snapshot.calibration
         pair = calibration.pair(modality, modality) if calibration else None
         return self._scenes[modality].median_distance or (max(1 - pair.scores[0], 0) if pair else 1)
-
-    def _observe(self, sighting: Sighting, is_clear: bool, stranger_distance: float, time: float) -> _TrackState:
-        track = self._tracks.get(sighting.track) or self._tracks.setdefault(sighting.track, _TrackState())
-        track.seen = time
-        if not sighting.continuous:
-            track.suspend()
-        if sighting.vector is None:
-            return track
-        track.latest = sighting.vector
-        track.look.check(sighting.vector, is_clear, stranger_distance)
-        if track.look.is_broken:
-            track.suspend()
-        if not track.look.misfits:
-            if is_clear:
-                track.look.add(sighting.vector, time)
-            if track.active_claim and track.look.vector is not None:
-                track.active_claim.confirmed = time
-        return track
 
     def _compare(self, tracks: list[_TrackState], modality: Modality) -> _Comparison:
         snapshot, scene = self._snapshot, self._scenes[modality]
@@ -268,10 +268,11 @@ class Namer:
             )
 
 
-def _flaw(sighting: Sighting, min_height: int) -> str | None:
+def _flaw(sighting: Sighting, track: _TrackState, min_height: int) -> str | None:
     """What keeps a sighting from being clear, if anything."""
     x1, y1, x2, y2 = sighting.box
-    if y2 - y1 < min_height or x2 - x1 < _MIN_ASPECT * (y2 - y1):
+    lowest = _SHRINKAGE * min_height if track.active_claim else min_height
+    if y2 - y1 < lowest or x2 - x1 < _MIN_ASPECT * (y2 - y1):
         return "too small"
     return "hidden" if sighting.occlusion > _MAX_OCCLUSION else None
 
