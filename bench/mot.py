@@ -1,14 +1,46 @@
-"""Tracking a clip, with and without re-identification, and scoring it with TrackEval."""
+"""MOTChallenge clips as arrays, our tracker on them, and TrackEval's scores.
 
-from collections import Counter
+A clip is decoded and embedded once. Every tracker then gets the same boxes and embeddings.
+"""
+
+from typing import NamedTuple
 
 import cv2
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
-import reid_fast
-from reid_fast.onboard.detection.mot import MotFile
-from reid_fast.onboard.tracking.motion import Association, CameraMotion
+from reid_fast import TrackerSettings
+from reid_fast.onboard.tracking.association import Association
+from reid_fast.onboard.tracking.camera import CameraMotion
+from reid_fast.onboard.tracking.observations import observe
+from reid_fast.onboard.tracking.tracker import within_frame
 from reid_fast.onboard.video.sources import find_source
+
+DISTRACTORS = (2, 7, 8, 12)  # MOT16's classes that count neither way, such as reflections
+
+
+class Truth(NamedTuple):
+    boxes: np.ndarray
+    ids: np.ndarray
+    counted: np.ndarray
+    distractor: np.ndarray
+
+
+class Shot(NamedTuple):
+    """One frame of a clip."""
+
+    time: float
+    size: tuple
+    camera_motion: np.ndarray | None
+    boxes: np.ndarray
+    scores: np.ndarray
+    ids: np.ndarray  # of the boxes, where they are the true ones
+    vectors: dict  # by the name of the model
+    truth: Truth
+
+    def only(self, rows):
+        vectors = {name: values[rows] for name, values in self.vectors.items()}
+        return self._replace(boxes=self.boxes[rows], scores=self.scores[rows], ids=self.ids[rows], vectors=vectors)
 
 
 def overlaps(a, b):
@@ -18,29 +50,41 @@ def overlaps(a, b):
     return shared / ((a[:, 2:] - a[:, :2]).prod(axis=1)[:, None] + (b[:, 2:] - b[:, :2]).prod(axis=1) - shared)
 
 
-def read_clip(folder, fps, shaken):
-    """Per frame: time, pixels, detections, their scores, and the true boxes that count with their identities.
-
-    Shaken, the picture pans by up to 60 pixels, turns by 3 degrees, zooms by 8% and jitters by 8 pixels a frame.
-    """
-    detections, truth = MotFile(folder / "det.txt"), np.loadtxt(folder / "gt.txt", delimiter=",")
-    truth[:, 2:4] -= 1  # the format counts pixels from 1
-    rng, frames = np.random.default_rng(0), []
-    for frame in find_source(str(folder / "video.mp4"), fps).read():
-        pixels, (boxes, scores), own = frame.pixels(), detections(frame.number), truth[truth[:, 0] == frame.number]
-        true_boxes, (height, width) = np.hstack([own[:, 2:4], own[:, 2:4] + own[:, 4:6]]), pixels.shape[:2]
+def read_clip(folder, models, boxes_file="det.txt", rate=None, shaken=False):
+    """The shots of a clip at its own rate, and thinned to `rate` frames a second. Shaken, only the second are made."""
+    detections, truth = (np.loadtxt(folder / name, delimiter=",") for name in (boxes_file, "gt.txt"))
+    has_classes = truth.shape[1] == 9
+    full, thinned, cameras, rng = [], [], (CameraMotion(), CameraMotion()), np.random.default_rng(0)
+    for frame in find_source(str(folder / "video.mp4")).read():
+        is_due = rate is not None and frame.time >= len(thinned) / rate - 1e-3
+        if shaken and not is_due:
+            continue
+        pixels = frame.pixels()
+        size = pixels.shape[:2]
+        found, true = (table[table[:, 0] == frame.number] for table in (detections, truth))
+        boxes, true_boxes = (np.hstack([rows[:, 2:4], rows[:, 2:4] + rows[:, 4:6]]) for rows in (found, true))
         if shaken:
-            waves = np.sin(frame.time * np.array([0.9, 0.6, 0.7, 0.4]))
-            motion = cv2.getRotationMatrix2D((width / 2, height / 2), 3 * waves[2], 1 + 0.08 * waves[3])
-            motion[:, 2] += (60, 30) * waves[:2] + rng.normal(0, 8, 2)
-            pixels = cv2.warpAffine(pixels, motion, (width, height))
+            motion = _shake(frame.time, size, rng)
+            pixels = cv2.warpAffine(pixels, motion, size[::-1])
             boxes, true_boxes = _moved(boxes, motion), _moved(true_boxes, motion)
-        seen, true_seen = (_in_view(x, width, height) for x in (boxes, true_boxes))
-        counted = own[true_seen, 6] > 0
-        frames.append(
-            (frame.time, pixels, boxes[seen], scores[seen], true_boxes[true_seen][counted], own[true_seen, 1][counted])
-        )
-    return frames
+        rows, clipped = within_frame(boxes, size)
+        vectors = {name: model.embed_boxes(pixels, clipped, "visible") for name, model in models.items()}
+        classes = true[:, 7] if has_classes else np.ones(len(true))
+        labels = Truth(true_boxes, true[:, 1], (true[:, 6] > 0) & (classes == 1), np.isin(classes, DISTRACTORS))
+        shot = Shot(frame.time, size, None, boxes[rows], found[rows, 6], found[rows, 1], vectors, labels)
+        if not shaken:
+            full.append(shot._replace(camera_motion=cameras[0].update(pixels, clipped)))
+        if is_due:
+            thinned.append(shot._replace(camera_motion=cameras[1].update(pixels, clipped)))
+    return full, thinned
+
+
+def _shake(time, size, rng):
+    """A pan of up to 60 pixels, a turn of 3 degrees, a zoom of 8% and a jitter of 8 pixels."""
+    waves = np.sin(time * np.array([0.9, 0.6, 0.7, 0.4]))
+    motion = cv2.getRotationMatrix2D((size[1] / 2, size[0] / 2), 3 * waves[2], 1 + 0.08 * waves[3])
+    motion[:, 2] += (60, 30) * waves[:2] + rng.normal(0, 8, 2)
+    return motion
 
 
 def _moved(boxes, motion):
@@ -49,41 +93,43 @@ def _moved(boxes, motion):
     return np.hstack([centres - halves, centres + halves])
 
 
-def _in_view(boxes, width, height):
-    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    return ((centres >= 0) & (centres < (width, height))).all(axis=1)
+def follow(shots, model, figures, **changes):
+    """What `Tracker` does with these shots and the vectors of the named `model`: each shot's `Links`."""
+    settings = TrackerSettings(**changes)
+    association = Association(settings, figures)
+    for shot in shots:
+        association.advance(shot.time, shot.camera_motion if settings.compensate_camera else None)
+        observations = observe(within_frame(shot.boxes, shot.size)[1], shot.scores, settings.min_score, shot.size)
+        yield association.match(observations, shot.vectors[model].__getitem__)
 
 
-def with_appearance(frames, model, min_score, **settings):
-    """Per frame, each tracked row's id."""
-    tracker, modality = reid_fast.Tracker(model, min_score=min_score, **settings), model.modalities[0]
-    return [{t.row: t.id for t in tracker.update(f[1], f[2], modality, f[0], f[3])} for f in frames]
+def ours(shots, model, figures, **changes):
+    """Each shot's ids and boxes."""
+    links = follow(shots, model, figures, **changes)
+    return [(each.ids, shot.boxes[each.rows]) for shot, each in zip(shots, links, strict=True)]
 
 
-def by_motion(frames, min_score, compensated=True, frames_kept=30, min_overlap=0.05, wait=2):
-    """The tracker's own first two stages, with the settings that suit them alone. A tracklet is reported once it has
-    lasted for more than `wait` frames."""
-    camera, association, ages, tracks = CameraMotion(), Association(frames_kept, min_overlap), Counter(), []
-    for _, pixels, boxes, scores, *_ in frames:
-        found = association.update(boxes, scores >= min_score, camera.update(pixels, boxes) if compensated else None)
-        ages.update(found.values())
-        tracks.append({row: tracklet for row, tracklet in found.items() if ages[tracklet] > wait})
-    return tracks
+def score(shots, tracks, same_person=None):
+    """HOTA, IDF1 and identity switches. `same_person` maps true ids to the id under which they are to be scored."""
+    from trackeval.metrics import CLEAR, HOTA, Identity
 
+    true_ids, ids, similarities = [], [], []
+    for shot, (track_ids, boxes) in zip(shots, tracks, strict=True):
+        truth = shot.truth
+        similarity = overlaps(truth.boxes, boxes)
+        # As in TrackEval's MotChallenge2DBox, a box that is matched to a distractor is taken out.
+        close = np.where(similarity >= 0.5, similarity, 0)
+        rows, columns = linear_sum_assignment(close, maximize=True)
+        excused = columns[(close[rows, columns] > 0) & truth.distractor[rows]]
+        true_ids.append([(same_person or {}).get(each, each) for each in truth.ids[truth.counted]])
+        ids.append(np.delete(track_ids, excused))
+        similarities.append(np.delete(similarity[truth.counted], excused, axis=1))
 
-def score(frames, tracks):
-    """IDF1, identity switches and MOTA."""
-    from trackeval.metrics import CLEAR, Identity
-
-    data = {"num_timesteps": len(frames)}
-    for side, ids in (("gt", [f[5] for f in frames]), ("tracker", [list(t.values()) for t in tracks])):
-        every = np.concatenate(ids)
-        data |= {f"{side}_ids": [np.searchsorted(np.unique(every), x) for x in ids]}
-        data |= {f"num_{side}_ids": len(np.unique(every)), f"num_{side}_dets": len(every)}
-    data["similarity_scores"] = [overlaps(f[4], f[2][list(t)]) for f, t in zip(frames, tracks, strict=True)]
+    data = {"num_timesteps": len(shots), "similarity_scores": similarities}
+    for side, per_shot in (("gt", true_ids), ("tracker", ids)):
+        every = np.concatenate(per_shot)
+        distinct = np.unique(every)
+        data[f"{side}_ids"] = [np.searchsorted(distinct, each) for each in per_shot]
+        data |= {f"num_{side}_ids": len(distinct), f"num_{side}_dets": len(every)}
     clear, identity = (metric({"PRINT_CONFIG": False}).eval_sequence(data) for metric in (CLEAR, Identity))
-    return {
-        "IDF1": round(100 * identity["IDF1"], 1),
-        "Switches": int(clear["IDSW"]),
-        "MOTA": round(100 * clear["MOTA"], 1),
-    }
+    return np.array([100 * HOTA().eval_sequence(data)["HOTA"].mean(), 100 * identity["IDF1"], clear["IDSW"]])

@@ -1,7 +1,11 @@
 """The tracker on real clips, and what it costs beyond the network."""
 
+import itertools
 import resource
+import statistics
 import time
+from functools import partial
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -9,39 +13,153 @@ import pytest
 
 import reid_fast
 from bench import mot
+from bench.peer_trackers import IntelModel, installed_peers
 from reid_fast.data.preprocess import decode
 from reid_fast.onboard.detection.detector import Detector
 from reid_fast.onboard.detection.mot import MotFile
-from reid_fast.onboard.video.outputs import json_line, mot_lines
+from reid_fast.onboard.tracking.appearance import drawn_figures
 from reid_fast.onboard.video.sources import find_source
 from tests.doubles import ColourModel, calibration
 
-PETS_FPS = 7
-MEMORY = 5  # seconds: the ground truth gives a new identity to someone who leaves and returns
-MIN_SCORE, MIN_SCORE_FOR_MOTION_ALONE = 50, 45  # each tracker's best on the first third
+CLIPS, THINNED = ("mot16_09", "tud_campus", "pets09"), 5  # frames a second
+INTEL = "intel-0288"
+# PETS09's ground truth renames people who leave and return. These ids show one person each (model-labelled).
+PETS_PEOPLE = {19: 1, 13: 2, 11: 3, 12: 4, 9: 5, 10: 6, 14: 8, 15: 8, 18: 8}
 
 
-@pytest.mark.parametrize("shaken", [False, True])
-def test_pets09(subject, clips, record, shaken):
-    """The settings were chosen on the first third, so the rest is also tracked and scored on its own."""
+@pytest.fixture
+def models(subject, clips):
+    """The subject, and after it Intel's model if the folder of clips has it."""
+    intel = clips / f"{INTEL}.onnx"
+    return {subject.name: subject.engine("int8")} | ({INTEL: IntelModel(intel)} if intel.exists() else {})
+
+
+def figures_of(model):
+    return model.embed(drawn_figures("visible"), "visible")
+
+
+def cell(scores):
+    return "{:.1f} / {:.1f} / {:.0f}".format(*scores)
+
+
+def test_against_the_peers(models, clips, record):
     pytest.importorskip("trackeval")
-    whole, model = mot.read_clip(clips / "video" / "pets09", PETS_FPS, shaken), subject.engine("int8")
-    rows = {}
-    for part, frames in (("last two thirds", whole[len(whole) // 3 :]), ("whole clip", whole)):
-        results = (
-            {"Motion alone, camera not compensated": mot.by_motion(frames, MIN_SCORE_FOR_MOTION_ALONE, False)}
-            if shaken
-            else {}
-        )
-        results["Motion alone"] = mot.by_motion(frames, MIN_SCORE_FOR_MOTION_ALONE)
-        results["**With re-identification**"] = mot.with_appearance(frames, model, MIN_SCORE, memory=MEMORY)
-        results["The same, with the default memory"] = mot.with_appearance(frames, model, MIN_SCORE)
-        for name, tracks in results.items():
-            figures = mot.score(frames, tracks)
-            rows.setdefault(name, {}).update({f"{key}, {part}": figures[key] for key in ("IDF1", "Switches")})
-    for name, row in rows.items():
-        record("PETS09", {"Model": subject.name, "Camera": "shaken" if shaken else "still", "Tracker": name, **row})
-    assert rows["**With re-identification**"]["IDF1, whole clip"] > rows["Motion alone"]["IDF1, whole clip"]
+    read = {name: mot.read_clip(clips / "video" / name, models, rate=THINNED) for name in CLIPS}
+    own, peers_model = next(iter(models)), list(models)[-1]
+    figures = {name: figures_of(model) for name, model in models.items()}
+
+    # The cached arrays stand for the whole tracker.
+    tracker, shots = reid_fast.Tracker(models[own]), read["tud_campus"][0]
+    frames = find_source(str(clips / "video" / "tud_campus" / "video.mp4")).read()
+    for frame, shot, links in zip(frames, shots, mot.follow(shots, own, figures[own]), strict=True):
+        tracks = tracker.update(frame.pixels(), shot.boxes, "visible", shot.time, shot.scores)
+        assert [(track.id, track.row) for track in tracks] == list(zip(links.ids, links.rows, strict=True))
+
+    def row(run, shots_by_clip):
+        tracks = {name: run(shots) for name, shots in shots_by_clip.items()}
+        scores = {name: mot.score(shots, tracks[name]) for name, shots in shots_by_clip.items()}
+        hota, idf1, switches = np.sum(list(scores.values()), axis=0)
+        overall = {"All": (hota / len(CLIPS), idf1 / len(CLIPS), switches)}
+        returns = {"pets09, one id a person": mot.score(shots_by_clip["pets09"], tracks["pets09"], PETS_PEOPLE)}
+        return overall | scores | returns
+
+    for index, title in enumerate(("Trackers at full rate", f"Trackers at {THINNED} frames a second")):
+        shots_by_clip, rows = {name: both[index] for name, both in read.items()}, {}
+        for name, memory in itertools.product(models, (None, 5)):
+            changes = {"memory": memory} if memory else {}
+            run = partial(mot.ours, model=name, figures=figures[name], **changes)
+            rows[f"Ours, {name}, `memory=5`" if memory else f"**Ours, {name}**"] = row(run, shots_by_clip)
+        for name, runs in installed_peers(peers_model).items():
+            results = [row(run, shots_by_clip) for run in runs]
+            rows[name] = results[0]
+            rows[f"{name}, tuned"] = max(results, key=lambda result: result["All"][0])
+        for name, result in rows.items():
+            record(title, {"Tracker": name} | {column: cell(scores) for column, scores in result.items()})
+
+
+def test_a_shaken_camera(subject, clips, record):
+    pytest.importorskip("trackeval")
+    model = subject.engine("int8")
+    _, shots = mot.read_clip(clips / "video" / "mot16_09", {"own": model}, rate=THINNED, shaken=True)
+    compensated, not_compensated = (
+        mot.score(shots, mot.ours(shots, "own", figures_of(model), compensate_camera=on)) for on in (True, False)
+    )
+    record("Shaken camera", {"Model": subject.name, "Compensated": cell(compensated), "Not": cell(not_compensated)})
+    assert compensated[1] > not_compensated[1]
+
+
+class Returns:
+    """Trials on PETS09's true boxes. A person is in view for `BEFORE` seconds, is hidden, and comes back."""
+
+    BEFORE, AFTER = 4, 2  # seconds
+
+    def __init__(self, shots, model, figures):
+        self._model, self._figures = model, figures
+        self._shots = [shot._replace(ids=np.array([PETS_PEOPLE.get(k, k) for k in shot.ids])) for shot in shots]
+        self._rate = round((len(shots) - 1) / shots[-1].time)
+        self._rng = np.random.default_rng(0)
+
+    def trials(self, seconds):
+        """A person, and the frames at which they vanish and come back: one such trial every five seconds."""
+        before, after, gap = (round(self._rate * each) for each in (self.BEFORE, self.AFTER, seconds))
+        for leaves in range(before, len(self._shots) - gap - after, 5 * self._rate):
+            needed = [*self._shots[leaves - before : leaves], *self._shots[leaves + gap : leaves + gap + after]]
+            for person in sorted(set.intersection(*(set(shot.ids) for shot in needed))):
+                yield person, leaves, leaves + gap
+
+    def outcome(self, person, leaves, returns, crowd=False, stranger=False, same_place=False):
+        """Whether the one who comes is first reported with the earlier id, ends with it, and ends with another's."""
+        earlier = self._shots[leaves - self.BEFORE * self._rate : leaves]
+        later = self._shots[returns : returns + self.AFTER * self._rate]
+        between = [shot.only(shot.ids != person) for shot in self._shots[leaves:returns]] if crowd else []
+        if not crowd:
+            earlier, later = ([shot.only(shot.ids == person) for shot in part] for part in (earlier, later))
+        if stranger:
+            looks = self._someone_else(person, len(later))
+            later = [shot._replace(vectors=other.vectors) for shot, other in zip(later, looks, strict=True)]
+        if same_place:
+            later = [shot._replace(boxes=earlier[-1].boxes) for shot in later]
+        shots = [*earlier, *between, *later]
+        own, others = [], set()
+        for number, (shot, links) in enumerate(zip(shots, mot.follow(shots, self._model, self._figures), strict=True)):
+            is_person = shot.ids[links.rows] == person
+            own.append(links.ids[is_person].tolist())
+            if number < len(shots) - len(later):
+                others.update(links.ids[~is_person].tolist())
+        old_id = statistics.mode(itertools.chain(*own[len(earlier) - self._rate : len(earlier)]))
+        new_ids = list(itertools.chain(*own[-len(later) :]))
+        return new_ids[0] == old_id, new_ids[-1] == old_id, new_ids[-1] != old_id and new_ids[-1] in others
+
+    def _someone_else(self, person, frames):
+        while True:
+            start = self._rng.integers(len(self._shots) - frames)
+            other, shots = self._rng.choice(self._shots[start].ids), self._shots[start : start + frames]
+            if other != person and all(other in shot.ids for shot in shots):
+                return [shot.only(shot.ids == other) for shot in shots]
+
+
+def test_returns(models, clips, record):
+    shots, _ = mot.read_clip(clips / "video" / "pets09", models, "gt.txt")
+    for name, model in models.items():
+        returns = Returns(shots, name, figures_of(model))
+
+        def shares(trials, **scene):
+            return np.mean([returns.outcome(*trial, **scene) for trial in trials], axis=0)  # noqa: B023
+
+        for seconds in (0.3, 3, 10, 30, 60):
+            trials = list(returns.trials(seconds))
+            alone, crowd = shares(trials), shares(trials, crowd=True)
+            row = {
+                "Alone: own id at once": alone[0],
+                "Alone: after 2 s": alone[1],
+                "Crowd: own id at once": crowd[0],
+                "Crowd: after 2 s": crowd[1],
+                "Crowd: another's id": crowd[2],
+                "A stranger gets it": shares(trials, stranger=True)[1],
+                "A stranger in the same place": shares(trials, stranger=True, same_place=True)[1],
+            }
+            percentages = {column: f"{share:.0%}" for column, share in row.items()}
+            record("Returns", {"Model": name, "Hidden": f"{seconds} s", "Trials": len(trials)} | percentages)
 
 
 def test_small_people_from_a_drone(clips, tmp_path, record):
@@ -90,56 +208,50 @@ def test_enrolled_by_day_and_found_in_the_thermal_clip(subject, clips, tmp_path,
 
 
 class Instant(ColourModel):
-    """The edge network's input and output sizes, with next to no work between them, which is timed."""
+    """Gives prepared embeddings of the edge network's size, without cropping: those are the model's cost."""
 
     def __init__(self):
         super().__init__(dimension=256)
-        self.size, self.seconds, self._rng = (128, 64), 0, np.random.default_rng(0)
+        self.vector_at = {}
 
-    def _forward(self, pixels, codes):
-        start = time.perf_counter()
-        vectors = np.array([np.random.default_rng(p[64, 32]).standard_normal(256, np.float32) for p in pixels])
-        vectors += 0.5 * self._rng.standard_normal(vectors.shape, np.float32)
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-        self.seconds += time.perf_counter() - start
-        return vectors
+    def embed_boxes(self, frame, boxes, modality, color):
+        return np.array([self.vector_at[x, y] for x, y in boxes[:, :2].tolist()], np.float32)
 
 
-def test_cost_and_memory_over_100_000_frames(tmp_path, record):
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def test_cost_and_memory(tmp_path, timer, record, full):
     """1080p at 30 frames a second under a moving camera. Of the 20 people, a new one replaces an old every second."""
-    model, rng = Instant(), np.random.default_rng(0)
+    model, rng, frames = Instant(), np.random.default_rng(0), 100_000 if full else 12_000
     gallery = reid_fast.Gallery(tmp_path / "team.db", model)
     for person in range(100):
         gallery.add(str(person), rng.normal(size=(5, 256)), "visible")
     gallery.set_calibration(calibration())
     world = cv2.resize(rng.integers(256, size=(60, 100, 3), dtype=np.uint8), (2000, 1160))
-    tracker, phases, colours = (
-        reid_fast.Tracker(model, gallery),
-        rng.uniform(0, 6.3, 20),
-        rng.integers(256, size=(20, 3)),
-    )
-    totals, peaks = np.ones(100_000), []
-    for number in range(len(totals)):
+    trackers = {"Without a gallery": reid_fast.Tracker(model), "100 people enrolled": reid_fast.Tracker(model, gallery)}
+    phases, looks = rng.uniform(0, 6.3, 20), rng.normal(size=(20, 256))
+    seconds, megabytes = {name: np.ones(frames) for name in trackers}, []
+    for number in range(frames):
         if number % 30 == 0:
-            phases[number // 30 % 20], colours[number // 30 % 20] = rng.uniform(0, 6.3), rng.integers(256, size=3)
+            newcomer = number // 30 % 20
+            phases[newcomer], looks[newcomer] = rng.uniform(0, 6.3), rng.normal(size=256)
         left, top = np.rint(40 + 40 * np.sin(number / np.array([23, 31]))).astype(int)
-        corners = np.c_[950 + 800 * np.sin(phases + number / 200) - left, 90 + np.arange(20) % 5 * 190 - top].astype(
-            int
-        )
+        corners = np.c_[950 + 800 * np.sin(phases + number / 200) - left, 90 + np.arange(20) * 40 - top].round()
         frame, boxes = world[top : top + 1080, left : left + 1920], np.hstack([corners, corners + np.array([60, 150])])
-        middles = np.s_[
-            corners[:, 1, None, None] + np.arange(73, 78)[:, None], corners[:, 0, None, None] + np.arange(28, 33)
-        ]
-        ground, frame[middles] = frame[middles], colours[:, None, None]
-        model.seconds, start = 0, time.perf_counter()
-        tracks = tracker.update(frame, boxes, "visible", number / 30)
-        json_line(number, number / 30, tracks), mot_lines(number, tracks)
-        totals[number], frame[middles] = 1e3 * (time.perf_counter() - start - model.seconds), ground
-        if number in (10_000, len(totals) - 1):
-            with open("/proc/self/statm") as status:  # noqa: PTH123
-                peaks.append(int(status.read().split()[1]) * resource.getpagesize() / 2**20)
-    stages = tracker.stopwatch.percentiles() | {"**all, with the text outputs**": np.percentile(totals, [50, 99])}
-    for stage, (p50, p99) in stages.items():
-        record("Tracker cost", {"Stage": stage, "p50": f"{p50:.2f} ms", "p99": f"{p99:.2f} ms"})
-    record("Tracker cost", {"Stage": "memory, frame 10,000 to 100,000", "p50": f"{peaks[1] - peaks[0]:+.1f} MB"})
-    assert (np.median(totals) < 2, peaks[1] - peaks[0] < 5) == (True, True)
+        vectors = looks + 0.5 * rng.normal(size=looks.shape)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        model.vector_at = dict(zip(map(tuple, corners.tolist()), vectors, strict=True))
+        for name, tracker in trackers.items():
+            start = time.thread_time()
+            tracks = tracker.update(frame, boxes, "visible", number / 30)
+            seconds[name][number] = time.thread_time() - start
+            assert len(tracks) == 20
+        if number in (5000, frames - 1):  # by the first, people are being forgotten as fast as they come
+            megabytes.append(resident_megabytes())
+    growth = megabytes[1] - megabytes[0]
+    for name, durations in seconds.items():
+        row = {"Tracker": name, "ms": timer.add(name, durations), "p99": f"{1e3 * np.percentile(durations, 99):.2f}"}
+        record("Tracker cost", row | {"Frames": frames, "Memory growth": f"{growth:+.1f} MB"})
+    assert growth < 5

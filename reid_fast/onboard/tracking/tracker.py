@@ -108,7 +108,7 @@ class Tracker:
         given_motion = _checked_motion(camera_motion)
 
         size = (frame.shape[0], frame.shape[1])
-        rows, clipped = _within_frame(given, size)
+        rows, clipped = within_frame(given, size)
         association = self._association_for(modality)
         self.stopwatch.lap("embedding")
         motion = self._camera_motion(frame, size, clipped, given_motion)
@@ -173,7 +173,7 @@ class Tracker:
 
     def _predicted_tracks(self, association: Association, size: Size, modality: Modality) -> list[Track]:
         all_ids, boxes = association.predictions()
-        rows, clipped = _within_frame(boxes, size)
+        rows, clipped = within_frame(boxes, size)
         ids = all_ids[rows].tolist()
         self.stopwatch.lap("association")
         sightings = [Sighting(track, box, None, 0.0, True) for track, box in zip(ids, _as_tuples(clipped), strict=True)]
@@ -184,7 +184,7 @@ class Tracker:
         return self._namer.update(sightings, modality, self._time) if self._namer else [_NO_GALLERY] * len(sightings)
 
 
-def _within_frame(boxes: Boxes, size: Size) -> tuple[Indices, Boxes]:
+def within_frame(boxes: Boxes, size: Size) -> tuple[Indices, Boxes]:
     """The rows of the boxes that touch the frame, and the whole pixels that those cover."""
     rects, inside = clip_boxes(boxes, *size)
     corners = rects.astype(np.float64)
