@@ -29,13 +29,19 @@ _LONGEST_STEP = 0.3  # seconds: one picture counts for no more, however rare pic
 _MAX_MERGED_WEIGHT = 30
 
 # The usual similarity of a clear box to its own track is learnt from the tracks.
-_FIRST_SIMILARITY, _MAX_SIMILARITY = 0.7, 0.9
-_FIRST_SIMILARITY_SAMPLES, _SIMILARITY_SAMPLES = 10, 300
+_FIRST_SIMILARITY = 0.7
+_FIRST_SIMILARITY_SAMPLES, _SIMILARITY_SAMPLES = 3, 300
 
 _OCCLUSION_LOSS = 0.7  # the share of that similarity which a wholly covered box loses
 _SLOPE = 43.0  # of the evidence in the similarity, for each unit of the expected similarity
 _NEUTRAL = 0.4  # the share of the expected similarity that is evidence neither way
-_CONTRADICTION_SLOPE = 20.0  # added below that, where both the box and the track are clearly seen
+
+# A clear picture contradicts a well-known track if it is less similar than the same person's could be.
+_CONTRADICTION_SLOPE = 40.0
+_LEAST_SHARE = 0.4  # of the expected similarity
+_TOLERANCE, _TOLERANCE_AFTER_GAP = 0.3, 0.4  # a fall from 1 that is always allowed, and what a gap of seconds adds
+_USUAL_FALLS = 2.0  # and this many times the usual fall
+_HALF_KNOWN = 2.0  # the weight at which a track is half known
 
 
 def drawn_figures(modality: Modality) -> list[Pixels]:
@@ -139,17 +145,27 @@ class Appearance:
         """(tracks, others) cosines of the lasting templates."""
         return self._cosines(self._lasting[tracks], self._lasting[others])
 
-    def evidence(self, tracks: Indices, similarities: Vectors, observations: Observations) -> Floats:
+    def evidence(self, tracks: Indices, similarities: Vectors, observations: Observations, gaps: Floats) -> Floats:
         """(tracks, boxes) log-likelihood ratios: that the box shows the track's person, against someone else.
 
         Two normal distributions of equal spread give a ratio that is linear in the similarity, and whose slope is
         the distance between their means. So appearance counts for little where boxes do not resemble their own tracks.
+        `gaps` are the seconds since each track was seen.
         """
         expected = max(self._usual_similarity, 0) * (1 - _OCCLUSION_LOSS * observations.occlusion)
-        excess = similarities - _NEUTRAL * expected
+        ratios = _SLOPE * expected * (similarities - _NEUTRAL * expected) * (self.weights[tracks, None] > 0)
+        least = np.maximum(self.least_similarity(gaps)[:, None], _LEAST_SHARE * expected)
+        clarity = (1 - observations.crowding) ** 2 * observations.quality
+        return ratios + clarity * self.contradiction(tracks, similarities, least)
+
+    def least_similarity(self, gaps: Floats) -> Floats:
+        """How unlike their track someone can look after these seconds: little, where people's looks are steady."""
+        return 1 - _USUAL_FALLS * (1 - self._usual_similarity) - _TOLERANCE + _TOLERANCE_AFTER_GAP * np.expm1(-gaps)
+
+    def contradiction(self, tracks: Indices, similarities: Vectors, least: Floats) -> Floats:
+        """The evidence, 0 or negative, from these tracks' `similarities` to clear pictures being under `least`."""
         weights = self.weights[tracks, None]
-        clarity = (1 - observations.crowding) ** 2 * observations.quality * (weights / (weights + 2))
-        return _SLOPE * expected * excess * (weights > 0) + _CONTRADICTION_SLOPE * clarity * np.minimum(excess, 0)
+        return _CONTRADICTION_SLOPE * weights / (weights + _HALF_KNOWN) * np.minimum(similarities - least, 0)
 
     def update(self, tracks: Indices, vectors: Vectors, qualities: Floats, seconds: Floats) -> None:
         """Take in one picture for each of these tracks, `seconds` after its last."""
@@ -170,9 +186,8 @@ class Appearance:
         if not len(similarities):
             return
         self._similarity_samples = min(self._similarity_samples + len(similarities), _SIMILARITY_SAMPLES)
-        similarity = float(np.minimum(similarities, _MAX_SIMILARITY).mean())
         rate = min(len(similarities) / self._similarity_samples, 1)
-        self._usual_similarity += rate * (similarity - self._usual_similarity)
+        self._usual_similarity += rate * (float(similarities.mean()) - self._usual_similarity)
         change = self.whiten.learn(deviations)
         if change is not None:
             self._recent, self._lasting = self._recent @ change, self._lasting @ change

@@ -19,6 +19,7 @@ from reid_fast.onboard.tracking.camera import Affine
 from reid_fast.onboard.tracking.lifecycle import State
 from reid_fast.onboard.tracking.motion import Measurements, Motion, measure
 from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations
+from reid_fast.onboard.tracking.returns import return_evidence
 from reid_fast.onboard.tracking.settings import TrackerSettings
 
 # Evidence for a box continuing a track, beside motion and appearance.
@@ -30,13 +31,8 @@ _TENTATIVE_TRACK = -6.0
 _WEAK_BOX_GATE = 0.0  # the evidence from motion without which a weak box is not even embedded
 _CONTRADICTED = -2.0  # appearance below this suggests that the track has passed to someone else
 
-# Evidence for a new track being someone who has returned.
-_RETURN_SLOPE = 17.0  # for each unit of similarity
-_FEW_PICTURES = -1.3  # for each of the two tracks, divided by the square root of its pictures' summed quality
-_FEW_PEOPLE = 3.0  # divided by the number of people known: someone alone is likely to be the one who comes back
-_RETURN_MOTION_PRIOR, _RETURN_MOTION_WEIGHT = 1.4, 0.5
-_RETURN_MOTION_FADE = 0.2  # seconds, beyond which the odds of being on the predicted path fall with time
-_RIVALS_WEIGHT = 0.5  # how much resembling other people counts against a return
+# A box is not reported if motion favours, by this much, someone who has been without one for no longer than this.
+_CONTEST_MARGIN, _CONTEST_SECONDS = 0.5, 1.0
 
 _STRENGTH_SPAN = 0.5  # seconds
 _MAX_CLEAR_CROWDING = 0.3
@@ -107,13 +103,15 @@ class Association:
         vectors[wanted] = self._appearance.whiten(embed(wanted))
         self._appearance.centre_on(lifecycle.has_id(self._tracks))
         similarities = self._appearance.similarities(candidates, vectors)
-        appearance = self._appearance.evidence(candidates, similarities, observations)
+        gaps = self._time - self._tracks["last_seen"][candidates]
+        appearance = self._appearance.evidence(candidates, similarities, observations, gaps)
 
         prior = _prior_evidence(self._tracks[candidates], observations)
         pairs = _best_pairs(allowed * (prior + motion + self._settings.appearance_weight * appearance))
         tracks, rows = candidates[pairs[0]], pairs[1]
         continuous = np.zeros(len(observations.boxes), bool)
         continuous[rows] = lifecycle.is_unbroken(self._tracks[tracks], self._time) & (appearance[pairs] > _CONTRADICTED)
+        contested = rows[_is_contested(self._tracks[candidates], gaps, motion, pairs)]
         clear = self._is_clear_sample(tracks, rows, observations)
         deviations = self._appearance.deviations(tracks[clear], vectors[rows[clear]])
 
@@ -129,6 +127,7 @@ class Association:
         rows = np.concatenate([rows, new_rows])
         order = np.argsort(rows)
         tracks, rows = tracks[order], rows[order]
+        self._tracks["near_border"][tracks] = observations.near_border[rows]
 
         returned, earlier = self._find_returns(tracks, measurements.take(rows))
         continuous[rows[returned]] = False
@@ -140,6 +139,7 @@ class Association:
         self._appearance.learn(deviations, similarities[pairs][clear])
         self._boxes_time = self._time
         reported = ids > 0
+        reported[np.searchsorted(rows, contested)] = False
         return Links(ids[reported], rows[reported], continuous[rows[reported]])
 
     def _is_clear_sample(self, tracks: Indices, rows: Indices, observations: Observations) -> Mask:
@@ -185,24 +185,11 @@ class Association:
         positions = np.flatnonzero(lifecycle.may_be_a_return(self._tracks[tracks], self._time, self._settings))
         known = np.flatnonzero(lifecycle.has_id(self._tracks) & (self._appearance.weights > 0))
         new = tracks[positions]
-        possible = lifecycle.ended_before(self._tracks[known], self._tracks[new])
-        if not possible.any():
+        if not lifecycle.ended_before(self._tracks[known], self._tracks[new]).any():
             return positions[:0], known[:0]
-
-        similarities = self._appearance.track_similarities(known, new)
-        evidence = _RETURN_SLOPE * (similarities.astype(np.float64) - self._settings.return_similarity)
-        weights = self._appearance.weights
-        evidence += _FEW_PICTURES * (weights[known, None] ** -0.5 + weights[new] ** -0.5) + _FEW_PEOPLE / len(known)
-
-        # Being on someone's predicted path speaks for a return. Being elsewhere does not speak against one.
-        unseen = self._time - self._tracks["last_seen"][known, None]
-        on_path = self._motion.evidence(known, measurements.take(positions)) + _RETURN_MOTION_PRIOR
-        on_path -= np.log1p(unseen / _RETURN_MOTION_FADE)
-        evidence += possible * np.log1p(np.exp(_RETURN_MOTION_WEIGHT * on_path))
-
-        odds = np.exp(evidence) * (known[:, None] != new)
-        rivals = np.maximum(odds.sum(axis=0) - odds, 0)
-        earlier, returned = _best_pairs(possible * (evidence - np.log1p(_RIVALS_WEIGHT * rivals)))
+        motion = self._motion.evidence(known, measurements.take(positions))
+        evidence = return_evidence(self._tracks, known, new, self._appearance, motion, self._settings)
+        earlier, returned = _best_pairs(evidence)
         return positions[returned], known[earlier]
 
     def _merge(self, tracks: Indices, earlier: Indices) -> None:
@@ -237,6 +224,16 @@ def _prior_evidence(tracks: lifecycle.Tracks, observations: Observations) -> Flo
     of_track = _WEAK_TRACK * (1 - tracks["strength"]) + _TENTATIVE_TRACK * ~lifecycle.has_id(tracks)
     of_box = _WEAK_BOX * (1 - observations.strength) + _DUPLICATE_BOX * observations.duplication
     return _PRIOR + of_track[:, None] + of_box
+
+
+def _is_contested(tracks: lifecycle.Tracks, gaps: Floats, motion: Floats, pairs: tuple[Indices, Indices]) -> Mask:
+    """Whether each pair's box may as well be another person's, as when a detector draws one box around two."""
+    owners, rows = pairs
+    left_out = lifecycle.has_id(tracks) & (gaps <= _CONTEST_SECONDS)
+    left_out[owners] = False
+    seen_together = tracks["last_seen"][left_out, None] > tracks["first_seen"][owners]
+    fits_better = motion[left_out][:, rows] > np.maximum(motion[pairs] + _CONTEST_MARGIN, 0)
+    return np.asarray((seen_together & fits_better).any(axis=0))
 
 
 def _best_pairs(evidence: Floats) -> tuple[Indices, Indices]:

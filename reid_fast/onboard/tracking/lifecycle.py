@@ -31,7 +31,9 @@ TRACK = np.dtype(
         ("last_seen", np.float64),
         ("boxes", np.int64),  # how many it has had
         ("strength", np.float64),  # the mean of its recent boxes'
-    ]
+        ("near_border", np.bool_),  # whether its last box was
+    ],
+    align=True,
 )
 
 BRIEF_GAP = 0.5  # seconds without a box that are the detector's lapse, and not the person's absence

@@ -14,6 +14,7 @@ Mask = NDArray[np.bool_]
 STARTING_STRENGTH = 1 / 1.7  # that of a box at `min_score`, so that 1.7 times that score is full strength
 _BORDER = 2  # pixels from the frame's side within which a person may be cut off
 _BORDER_QUALITY = 0.2
+_NEAR_BORDER = 0.1  # as a share of the box's longer side
 _STRENGTH_POWER = 4
 _LEAST_QUALITY = 0.01
 
@@ -29,6 +30,7 @@ class Observations:
     occlusion: Floats  # the largest share of it that a strong box in front covers
     crowding: Floats  # the same, for a strong box in front or behind
     duplication: Floats  # its largest intersection over union with a box of a higher score
+    near_border: Mask  # whether its person may be about to leave the picture
     quality: Floats  # how well its crop shows what one person looks like
 
 
@@ -60,6 +62,7 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size) ->
     overlaps = shared / (areas[:, None] + areas - shared)
 
     cut_off = (left < _BORDER) | (right > frame_size[1] - _BORDER)
+    margins = np.minimum(np.minimum(left, top), np.minimum(frame_size[1] - right, frame_size[0] - bottom))
     quality = (1 - occlusion) * strength**_STRENGTH_POWER * np.where(cut_off, _BORDER_QUALITY, 1)
     return Observations(
         boxes=boxes,
@@ -69,5 +72,6 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size) ->
         occlusion=occlusion,
         crowding=covered.max(axis=1, initial=0),
         duplication=(overlaps * (scores > scores[:, None])).max(axis=1, initial=0),
+        near_border=margins < _NEAR_BORDER * np.maximum(right - left, bottom - top),
         quality=np.maximum(quality, _LEAST_QUALITY),
     )
