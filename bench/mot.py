@@ -53,6 +53,8 @@ def overlaps(a, b):
 def read_clip(folder, models, boxes_file="det.txt", rate=None, shaken=False):
     """The shots of a clip at its own rate, and thinned to `rate` frames a second. Shaken, only the second are made."""
     detections, truth = (np.loadtxt(folder / name, delimiter=",") for name in (boxes_file, "gt.txt"))
+    detections[:, 2:4] -= 1  # the format counts pixels from 1
+    truth[:, 2:4] -= 1
     has_classes = truth.shape[1] == 9
     full, thinned, cameras, rng = [], [], (CameraMotion(), CameraMotion()), np.random.default_rng(0)
     for frame in find_source(str(folder / "video.mp4")).read():

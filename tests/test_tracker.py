@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import cv2
 import numpy as np
 import pytest
@@ -5,8 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reid_fast
-from reid_fast import ReidError
+from reid_fast import ReidError, TrackerSettings
 from reid_fast.data.preprocess import decode
+from reid_fast.onboard.tracking.appearance import Whitening
+from reid_fast.onboard.tracking.association import Association
+from reid_fast.onboard.tracking.observations import observe
 from tests.doubles import COLOURS, ColourModel
 from tests.helpers import SHARED, needs_real_data
 
@@ -50,6 +55,175 @@ def test_people_who_meet_and_turn_back_keep_their_ids():
     assert ids == [1, 2]
 
 
+def figure_frame(x, shirt=(230, 40, 40), trousers=(20, 20, 20)):
+    """A plain frame with one drawn person, and their box."""
+    frame = np.full((240, 320, 3), 70, np.uint8)
+    frame[60:120, x : x + 40], frame[120:180, x + 4 : x + 36] = shirt, trousers
+    return frame, np.array([[x, 60, x + 40, 180]])
+
+
+def ids_of(model, shots, fps):
+    """The ids reported over these frames and boxes, where None is a frame without anyone."""
+    tracker, empty = reid_fast.Tracker(model), (np.full((240, 320, 3), 70, np.uint8), [])
+    return [t.id for k, shot in enumerate(shots) for t in tracker.update(*(shot or empty), "visible", k / fps)]
+
+
+@pytest.fixture(params=["colours", "hff", "edge"])
+def any_model(request, made):
+    if request.param == "colours":
+        return ColourModel()
+    return reid_fast.load(made.bundle(request.param, "fp32"), "cpu")
+
+
+def test_one_person_keeps_one_id_however_rare_the_boxes(any_model):
+    frame, box = figure_frame(100)
+    assert ids_of(any_model, [(frame, box if k % 8 == 0 else []) for k in range(33)], fps=30) == [1] * 5
+    assert ids_of(any_model, [figure_frame(40 + 45 * k) for k in range(6)], fps=2) == [1] * 6  # they never overlap
+
+
+@pytest.mark.parametrize(("seconds", "x"), [(2, 100), (30, 220)])
+def test_someone_alone_keeps_their_id_on_return(any_model, seconds, x):
+    frame, box = figure_frame(x)
+    shots = [figure_frame(100)] * 10 + [None] * 5 * seconds + [(frame, box + 3)] * 5
+    assert ids_of(any_model, shots, fps=5) == [1] * 15
+
+
+@pytest.mark.parametrize("frames_between", [0, 3, 45])
+def test_a_stranger_in_the_same_place_gets_a_new_id_at_once(any_model, frames_between):
+    stranger = figure_frame(100, shirt=(30, 60, 230), trousers=(240, 240, 240))
+    shots = [figure_frame(100)] * 15 + [None] * frames_between + [stranger] * 10
+    assert ids_of(any_model, shots, fps=15) == [1] * 15 + [2] * 10
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("fps", "dimension", "shared"), [(30, 64, 0), (5, 256, 5), (2, 600, 20)])
+def test_a_crowd_is_followed_at_any_rate_and_on_any_scale_of_similarity(seed, fps, dimension, shared):
+    """With a large `shared` part, strangers' raw cosines are above 0.99. A fifth of the boxes are missing."""
+    rng, people = np.random.default_rng(seed), 12
+    common = shared * rng.normal(size=dimension)
+
+    def embed(looks):
+        vectors = common + looks + 0.5 * rng.normal(size=looks.shape)
+        return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
+
+    association = Association(TrackerSettings(), embed(rng.normal(size=(16, dimension))))
+    looks, pairs = rng.normal(size=(people, dimension)), []
+    starts, velocities = rng.uniform((300, 150), (900, 500), (people, 2)), rng.uniform(-1, 1, (people, 2)) * (40, 15)
+    for time in np.arange(0, 6, 1 / fps):
+        seen = rng.permutation(people)[: 10 if time else people]
+        corners = (starts + velocities * time + rng.normal(0, 2, (people, 2)))[seen]
+        observations = observe(np.hstack([corners, np.add(corners, (40, 100))]), np.ones(len(seen)), 0.5, (720, 1280))
+        association.advance(time, None)
+        links = association.match(observations, embed(looks[seen]).__getitem__)
+        pairs += zip(seen[links.rows], links.ids, strict=True)
+    assert len(set(pairs)) == len({track for _, track in pairs}) == people
+    assert len(pairs) > 0.97 * 10 * 6 * fps
+
+
+@pytest.mark.parametrize(("people", "dimension"), [(1, 256), (1, 8), (6, 256), (6, 8)])
+def test_motion_carries_the_tracks_where_embeddings_are_noise(people, dimension):
+    rng = np.random.default_rng(0)
+
+    def noise(rows):
+        return rng.standard_normal((len(rows), dimension), np.float32)
+
+    association = Association(TrackerSettings(), noise(range(16)))
+    for time in np.arange(0, 10, 0.1):
+        corners = np.c_[100 + 150 * np.arange(people) + 30 * time, np.full(people, 200)] + rng.normal(0, 2, (people, 2))
+        observations = observe(np.hstack([corners, np.add(corners, (40, 100))]), np.ones(people), 0.5, (720, 1280))
+        association.advance(time, None)
+        assert association.match(observations, noise).ids.tolist() == list(range(1, people + 1))
+
+
+def test_whitening_shrinks_what_varies_and_keeps_stored_vectors_comparable():
+    rng, whiten = np.random.default_rng(0), Whitening(8)
+    stored = whiten(np.eye(8, dtype=np.float32))
+    for _ in range(100):
+        change = whiten.learn(whiten((rng.normal(size=(20, 8)) * [10, 1, 1, 1, 1, 1, 1, 1]).astype(np.float32)))
+        stored = stored if change is None else stored @ change
+    np.testing.assert_allclose(stored, whiten(np.eye(8, dtype=np.float32)), atol=1e-4)
+    assert np.linalg.norm(stored[0]) < 0.45 * np.linalg.norm(stored[1])
+
+
+def test_frames_that_the_detector_skips_give_predicted_boxes():
+    tracker = reid_fast.Tracker(ColourModel())
+    assert tracker.update(figure_frame(0)[0], None, "visible", -1) == []
+    for k in range(60):
+        frame, box = figure_frame(20 + 3 * k)
+        detected = k % 7 == 0
+        (track,) = tracker.update(frame, box if detected else None, "visible", k / 30, [0.9] if detected else None)
+        assert (track.id, track.row, track.confidence) == ((1, 0, 0.9) if detected else (1, None, None))
+        assert track.predicted is not detected
+        if k > 28:  # standing still since the last box would be off by up to 18 pixels
+            np.testing.assert_allclose(track.box, box[0], atol=5)
+    assert tracker.update(frame, None, "visible", 8) == []  # too long after the last box
+
+
+def test_nobody_is_predicted_whom_the_detector_has_missed_or_the_camera_has_left():
+    tracker, boxes = reid_fast.Tracker(ColourModel()), [(10, 10, 30, 50), (200, 10, 220, 50), (400, 10, 420, 50)]
+    tracker.update(GROUND, boxes, "visible", 0)
+    tracker.update(GROUND, boxes[:2], "visible", 0.1)
+    (track,) = tracker.update(GROUND, None, "visible", 0.2, camera_motion=[[1, 0, -100], [0, 1, 5]])
+    assert (track.id, track.box) == (2, pytest.approx((100, 15, 120, 55), abs=0.5))
+    tracker.update(GROUND, [], "visible", 0.3)
+    assert tracker.update(GROUND, None, "visible", 0.4) == []
+
+
+@pytest.mark.parametrize(("settings", "frames_shown"), [({}, range(8, 19)), ({"confirm_time": 0}, [20])])
+def test_a_faint_newcomer_waits_and_a_faint_flash_is_never_reported(settings, frames_shown):
+    tracker, shown = reid_fast.Tracker(ColourModel(), settings=TrackerSettings(**settings)), []
+    boxes, scores = [(10, 10, 30, 50), (200, 10, 220, 50), (400, 300, 420, 340)], [0.9, 0.52, 0.52]
+    for k, count in enumerate([1, 1, 3] + [2] * 19):
+        shown += [track.row for track in tracker.update(GROUND, boxes[:count], "visible", k / 20, scores[:count])]
+    assert shown.count(1) in frames_shown
+    assert shown.count(2) == (1 if settings else 0)
+
+
+def test_a_weak_box_far_from_every_track_is_not_embedded():
+    scene, boxes = Scene(), [(10, 10, 30, 50), (400, 300, 420, 340)]
+    scene.tracker.update(GROUND, boxes[:1], "visible", 0)
+    before = scene.model.crops
+    scene.tracker.update(GROUND, boxes, "visible", 0.1, scores=[0.3, 0.3])
+    assert scene.model.crops - before == 1
+
+
+def test_scores_come_with_the_boxes_and_may_be_on_any_scale():
+    for min_score, scores in ((50, [20, 90]), (-0.5, [-1, 0.25]), (0.5, [np.nan, 0.75])):
+        found = SimpleNamespace(xyxy=np.array([(10, 10, 30, 50), (90, 10, 110, 50)]), confidence=np.array(scores))
+        (track,) = reid_fast.Tracker(ColourModel(), min_score=min_score).update(GROUND, found, "visible")
+        assert (track.row, track.confidence) == (1, scores[1])
+
+
+def test_ids_survive_a_change_of_modality_and_of_resolution():
+    tracker, boxes = reid_fast.Tracker(ColourModel()), np.array([(100, 100, 140, 200), (300, 100, 340, 200)])
+    for k in range(5):
+        tracker.update(GROUND, boxes, "visible", k / 10)
+    for k in range(5, 10):
+        assert [t.id for t in tracker.update(GROUND[::2, ::2, 0], boxes[::-1] / 2, "infrared", k / 10)] == [2, 1]
+
+
+def test_reset_starts_another_video():
+    scene = Scene()
+    scene.show(("red", 10), ("green", 100), frames=5)
+    scene.tracker.reset()
+    scene.time = 0
+    assert scene.ids(("green", 100)) == [1]
+
+
+def test_only_the_most_recent_people_are_remembered():
+    scene = Scene(settings=TrackerSettings(max_remembered=1))
+    scene.show(("red", 10), ("green", 100), ("blue", 200), frames=10)
+    scene.show(("green", 100), ("blue", 200), frames=10)
+    scene.show(("blue", 200), frames=10)
+    assert scene.ids(("red", 10), ("green", 100), ("blue", 200), frames=3) == [4, 2, 3]
+
+
+@pytest.mark.parametrize("bad", [{"memory": -1}, {"min_score": np.nan}, {"max_gap": np.inf}, {"confirm_time": "1"}])
+def test_a_bad_setting_is_named(bad):
+    with pytest.raises(ReidError, match=next(iter(bad))):
+        TrackerSettings(**bad)
+
+
 def test_lookalikes_keep_their_ids_under_a_jerking_camera():
     scene = Scene()
     for pan in (0, 0, 0, 25, 0, -20, 5, 30):
@@ -90,6 +264,9 @@ def test_strange_boxes_neither_crash_nor_shift_the_others(frames):
         ({"time": 0.5}, "rising seconds"),
         ({"scores": [1, 1]}, "one score for each"),
         ({"camera_motion": np.eye(3)}, "2x3"),
+        ({"time": np.nan}, "rising seconds"),
+        ({"time": "noon"}, "read as numbers"),
+        ({"scores": ["high"]}, "read as numbers"),
         ({"color": "black-hot"}, "Only infrared"),
         ({"boxes": np.ones((2001, 4))}, "limit is 2,000"),
         ({"modality": None}, "could be either"),

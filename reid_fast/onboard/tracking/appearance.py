@@ -30,7 +30,8 @@ _MAX_MERGED_WEIGHT = 30
 
 # The usual similarity of a clear box to its own track is learnt from the tracks.
 _FIRST_SIMILARITY = 0.7
-_FIRST_SIMILARITY_SAMPLES, _SIMILARITY_SAMPLES = 3, 300
+_SPREAD = 0.22  # where that similarity's standard deviation is larger, all evidence is scaled down
+_FIRST_SIMILARITY_SAMPLES, _SIMILARITY_SAMPLES = 1, 300
 
 _OCCLUSION_LOSS = 0.7  # the share of that similarity which a wholly covered box loses
 _SLOPE = 43.0  # of the evidence in the similarity, for each unit of the expected similarity
@@ -119,6 +120,8 @@ class Appearance:
         self._lasting = self._recent.copy()
         self.weights = np.zeros(tracks)  # the summed quality of each track's pictures
         self._usual_similarity, self._similarity_samples = _FIRST_SIMILARITY, _FIRST_SIMILARITY_SAMPLES
+        self._similarity_moments = np.array([_FIRST_SIMILARITY, _FIRST_SIMILARITY**2])
+        self._precision = 1.0
 
     def add(self, vectors: Vectors, qualities: Floats) -> None:
         """Start a track with each picture."""
@@ -152,8 +155,14 @@ class Appearance:
         the distance between their means. So appearance counts for little where boxes do not resemble their own tracks.
         `gaps` are the seconds since each track was seen.
         """
-        expected = max(self._usual_similarity, 0) * (1 - _OCCLUSION_LOSS * observations.occlusion)
-        ratios = _SLOPE * expected * (similarities - _NEUTRAL * expected) * (self.weights[tracks, None] > 0)
+        expected = self._usual_similarity * (1 - _OCCLUSION_LOSS * observations.occlusion)
+        ratios = (
+            _SLOPE
+            * self._precision
+            * expected
+            * (similarities - _NEUTRAL * expected)
+            * (self.weights[tracks, None] > 0)
+        )
         least = np.maximum(self.least_similarity(gaps)[:, None], _LEAST_SHARE * expected)
         clarity = (1 - observations.crowding) ** 2 * observations.quality
         return ratios + clarity * self.contradiction(tracks, similarities, least)
@@ -165,7 +174,8 @@ class Appearance:
     def contradiction(self, tracks: Indices, similarities: Vectors, least: Floats) -> Floats:
         """The evidence, 0 or negative, from these tracks' `similarities` to clear pictures being under `least`."""
         weights = self.weights[tracks, None]
-        return _CONTRADICTION_SLOPE * weights / (weights + _HALF_KNOWN) * np.minimum(similarities - least, 0)
+        trust = self._precision * min(self._usual_similarity / _FIRST_SIMILARITY, 1) ** 2
+        return _CONTRADICTION_SLOPE * trust * weights / (weights + _HALF_KNOWN) * np.minimum(similarities - least, 0)
 
     def update(self, tracks: Indices, vectors: Vectors, qualities: Floats, seconds: Floats) -> None:
         """Take in one picture for each of these tracks, `seconds` after its last."""
@@ -178,16 +188,20 @@ class Appearance:
     def deviations(self, tracks: Indices, vectors: Vectors) -> Vectors:
         return vectors - self._lasting[tracks]
 
-    def learn(self, deviations: Vectors, similarities: Vectors) -> None:
-        """Learn how one person varies, from clear pictures' `deviations` from their tracks and `similarities` to them.
+    def learn_similarity(self, similarities: Vectors) -> None:
+        """Take in the similarities of clear pictures to their own tracks."""
+        if len(similarities):
+            self._similarity_samples = min(self._similarity_samples + len(similarities), _SIMILARITY_SAMPLES)
+            rate = min(len(similarities) / self._similarity_samples, 1)
+            self._similarity_moments += rate * (
+                np.mean([similarities, similarities**2], axis=1) - self._similarity_moments
+            )
+            mean, mean_square = self._similarity_moments
+            self._usual_similarity = max(mean, 0)
+            self._precision = _SPREAD**2 / max(mean_square - mean**2, _SPREAD**2)
 
-        This may change the whitening, and so outdate any vector that the caller still holds.
-        """
-        if not len(similarities):
-            return
-        self._similarity_samples = min(self._similarity_samples + len(similarities), _SIMILARITY_SAMPLES)
-        rate = min(len(similarities) / self._similarity_samples, 1)
-        self._usual_similarity += rate * (float(similarities.mean()) - self._usual_similarity)
+    def learn_variation(self, deviations: Vectors) -> None:
+        """Take in clear pictures' `deviations`. The whitening may change, which outdates the caller's vectors."""
         change = self.whiten.learn(deviations)
         if change is not None:
             self._recent, self._lasting = self._recent @ change, self._lasting @ change

@@ -35,7 +35,7 @@ _CONTRADICTED = -2.0  # appearance below this suggests that the track has passed
 _CONTEST_MARGIN, _CONTEST_SECONDS = 0.5, 1.0
 
 _STRENGTH_SPAN = 0.5  # seconds
-_MAX_CLEAR_CROWDING = 0.3
+_CERTAIN_MOTION = 3.0
 
 
 class Links(NamedTuple):
@@ -103,6 +103,8 @@ class Association:
         vectors[wanted] = self._appearance.whiten(embed(wanted))
         self._appearance.centre_on(lifecycle.has_id(self._tracks))
         similarities = self._appearance.similarities(candidates, vectors)
+        certain_tracks, certain_rows = self._certain_pairs(candidates, motion, observations)
+        self._appearance.learn_similarity(similarities[certain_tracks, certain_rows])
         gaps = self._time - self._tracks["last_seen"][candidates]
         appearance = self._appearance.evidence(candidates, similarities, observations, gaps)
 
@@ -112,7 +114,7 @@ class Association:
         continuous = np.zeros(len(observations.boxes), bool)
         continuous[rows] = lifecycle.is_unbroken(self._tracks[tracks], self._time) & (appearance[pairs] > _CONTRADICTED)
         contested = rows[_is_contested(self._tracks[candidates], gaps, motion, pairs)]
-        clear = self._is_clear_sample(tracks, rows, observations)
+        clear = observations.clear[rows] & (self._appearance.weights[tracks] > 1)
         deviations = self._appearance.deviations(tracks[clear], vectors[rows[clear]])
 
         self._continue(tracks, rows, observations, measurements, vectors)
@@ -136,16 +138,24 @@ class Association:
         ids = self._tracks["id"][tracks]
 
         self._drop(np.bincount(earlier, minlength=len(self._tracks)) > 0)
-        self._appearance.learn(deviations, similarities[pairs][clear])
+        self._appearance.learn_variation(deviations)
         self._boxes_time = self._time
         reported = ids > 0
         reported[np.searchsorted(rows, contested)] = False
         return Links(ids[reported], rows[reported], continuous[rows[reported]])
 
-    def _is_clear_sample(self, tracks: Indices, rows: Indices, observations: Observations) -> Mask:
-        """Whether each pair shows how one person varies: a box in the clear, of a track whose looks are known."""
-        in_the_clear = observations.strong[rows] & (observations.crowding[rows] < _MAX_CLEAR_CROWDING)
-        return in_the_clear & (self._tracks["boxes"][tracks] >= 2) & (self._appearance.weights[tracks] > 0)
+    def _certain_pairs(
+        self, candidates: Indices, motion: Floats, observations: Observations
+    ) -> tuple[Indices, Indices]:
+        """The candidates and clear boxes that motion alone pairs beyond doubt, from which appearance is learnt.
+
+        Pairs that appearance had helped to choose would make a model that cannot tell people apart seem reliable.
+        """
+        just_seen = self._tracks["last_seen"][candidates] == self._boxes_time
+        usable = np.flatnonzero(just_seen & (self._appearance.weights[candidates] > 0))
+        clear = np.flatnonzero(observations.clear)
+        tracks, rows = _best_pairs(motion[usable][:, clear] - _CERTAIN_MOTION)
+        return usable[tracks], clear[rows]
 
     def _continue(
         self, tracks: Indices, rows: Indices, observations: Observations, measurements: Measurements, vectors: Vectors

@@ -12,6 +12,7 @@ Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 STARTING_STRENGTH = 1 / 1.7  # that of a box at `min_score`, so that 1.7 times that score is full strength
+_MAX_CLEAR_CROWDING = 0.3
 _BORDER = 2  # pixels from the frame's side within which a person may be cut off
 _BORDER_QUALITY = 0.2
 _NEAR_BORDER = 0.1  # as a share of the box's longer side
@@ -29,6 +30,7 @@ class Observations:
     strength: Floats  # its score, on a scale that is the same for every detector
     occlusion: Floats  # the largest share of it that a strong box in front covers
     crowding: Floats  # the same, for a strong box in front or behind
+    clear: Mask  # whether it is strong, and hardly crowded
     duplication: Floats  # its largest intersection over union with a box of a higher score
     near_border: Mask  # whether its person may be about to leave the picture
     quality: Floats  # how well its crop shows what one person looks like
@@ -59,6 +61,7 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size) ->
     covered = shared * strong / areas[:, None]
     in_front = bottom >= bottom[:, None]  # whoever stands lower in the picture is nearer
     occlusion = (covered * in_front).max(axis=1, initial=0)
+    crowding = covered.max(axis=1, initial=0)
     overlaps = shared / (areas[:, None] + areas - shared)
 
     cut_off = (left < _BORDER) | (right > frame_size[1] - _BORDER)
@@ -70,7 +73,8 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size) ->
         strong=strong,
         strength=strength,
         occlusion=occlusion,
-        crowding=covered.max(axis=1, initial=0),
+        crowding=crowding,
+        clear=strong & (crowding < _MAX_CLEAR_CROWDING),
         duplication=(overlaps * (scores > scores[:, None])).max(axis=1, initial=0),
         near_border=margins < _NEAR_BORDER * np.maximum(right - left, bottom - top),
         quality=np.maximum(quality, _LEAST_QUALITY),
