@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import reid_fast
-from reid_fast.cli.options import Backend, BackendName, BlackHot, Command, Json, ModalityName, color_of, modality_of
+from reid_fast.cli.options import (
+    Backend,
+    BackendName,
+    BlackHot,
+    Command,
+    DetectorFamily,
+    Json,
+    ModalityName,
+    Tiles,
+    color_of,
+    modality_of,
+)
+from reid_fast.cli.photos import BoxTexts, DetectorFile, PersonClass, PhotoOptions, PickTexts, crops_of
 from reid_fast.core.errors import ReidError
 
 if TYPE_CHECKING:
@@ -21,10 +33,16 @@ Model = Annotated[Path, Option(help="A run or a bundle.")]
 def add(
     file: File,
     name: Name,
-    images: Annotated[list[Path], Argument(help="Crops of that person, or folders of them.")],
+    images: Annotated[list[Path], Argument(help="Crops or photos of that person, or folders of them.")],
     model: Model,
-    modality: Annotated[ModalityName | None, Option(case_sensitive=False, help="Of the crops.")] = None,
-    keep_crops: Annotated[bool, Option("--keep-crops", help="Store the pictures too, for migrate.")] = False,
+    modality: Annotated[ModalityName | None, Option(case_sensitive=False, help="Of the pictures.")] = None,
+    keep_crops: Annotated[bool, Option("--keep-crops", help="Store the crops too, for migrate.")] = False,
+    detector: DetectorFile = None,
+    box: BoxTexts = None,
+    pick: PickTexts = None,
+    tiles: Tiles = 1,
+    detector_family: DetectorFamily = None,
+    person_class: PersonClass = None,
     black_hot: BlackHot = False,
     backend: Backend = BackendName.auto,
 ) -> None:
@@ -34,9 +52,11 @@ def add(
     paths, color = [path for image in images for path in pictures(image)], color_of(black_hot)
     embedder = reid_fast.load(model, backend.value)
     chosen = embedder.modality_of(paths, modality_of(modality, black_hot), "--modality")
-    vectors = embedder.embed(paths, chosen, color)
+    options = PhotoOptions(detector, box or (), pick or (), backend.value, tiles, person_class, detector_family)
+    crops = crops_of(paths, [chosen] * len(paths), color, options)
+    vectors = embedder.embed(crops, chosen, color)
     with reid_fast.Gallery(file, embedder) as gallery:
-        gallery.add(name, vectors, chosen, paths if keep_crops else None, color)
+        gallery.add(name, vectors, chosen, crops if keep_crops else None, color)
     print(f"Added {len(paths)} {chosen} {'picture' if len(paths) == 1 else 'pictures'} of {name} to {file}.")
 
 

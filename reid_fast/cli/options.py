@@ -29,6 +29,8 @@ Backend = Annotated[BackendName, Option(case_sensitive=False, help="auto takes t
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace outputs that exist. An input is never replaced.")]
 BlackHot = Annotated[bool, Option("--black-hot", help="The pictures are thermal, with hot as dark.")]
+DetectorFamily = Annotated[str | None, Option(help="The kind of detector, such as yolox, if its file does not say.")]
+Tiles = Annotated[int, Option(min=1, max=16, help="Also detect in N x N tiles, for small people.")]
 Steps = Annotated[int | None, Option(min=1, help="Train for this many steps.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe's setting.")]
 

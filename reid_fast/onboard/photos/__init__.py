@@ -1,0 +1,1 @@
+"""From ordinary photos to crops of one person, for enrolment and search."""
