@@ -11,10 +11,11 @@ if TYPE_CHECKING:
     from reid_fast.onboard.gallery.gallery import Gallery
     from reid_fast.onboard.tracking.settings import TrackerSettings
     from reid_fast.onboard.tracking.tracker import Tracker
+    from reid_fast.onboard.video.reader import read_video
     from reid_fast.runtime.load import load
 
 __version__ = "0.3.0"
-__all__ = ["Detector", "Gallery", "ReidError", "Tracker", "TrackerSettings", "__version__", "load"]
+__all__ = ["Detector", "Gallery", "ReidError", "Tracker", "TrackerSettings", "__version__", "load", "read_video"]
 
 # Each of these is imported when it is first used, so that a program pays only for what it needs.
 _MODULES = {
@@ -23,6 +24,7 @@ _MODULES = {
     "Tracker": "reid_fast.onboard.tracking.tracker",
     "TrackerSettings": "reid_fast.onboard.tracking.settings",
     "load": "reid_fast.runtime.load",
+    "read_video": "reid_fast.onboard.video.reader",
 }
 
 # The library prints nothing, unless the host program gives this logger a handler.

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from reid_fast import ReidError
 from tests.doubles import constant_detector
 from tests.helpers import environment, python
 
@@ -57,6 +59,45 @@ def test_track_writes_all_three_outputs(cli, bundles, clip, tmp_path):
     assert (tmp_path / "out.txt").read_text().splitlines()[-4] == "5,1,5.00,5.00,20.00,40.00,0.75,-1,-1,-1"
     assert [frame[:2] for frame in read("out.mp4")] == [frame[:2] for frame in read(clip)]
     assert all(word in result.err for word in ("p99", "decoding", "camera motion", "video output"))
+
+
+def test_a_part_of_a_video_keeps_the_numbers_and_times_of_the_whole(cli, bundles, clip):
+    options = "--start", "0.16", "--end", "0:00:00.28", "--mot", "out.txt", "--video", "out.mp4"
+    result = cli("track", bundles["fp32"], clip, *BOXES, *options)
+    lines = [(line["frame"], line["time"], line["tracks"][0]["box"][0]) for line in parsed(result.out)]
+    assert lines == [(5, 0.16, 4), (6, 0.2, 5), (7, 0.24, 6)]
+    assert [line[:8] for line in Path("out.txt").read_text().splitlines()] == [f"{k},1,{k}.00" for k in (5, 6, 7)]
+    assert [frame[1] for frame in read("out.mp4")] == [0, 0.04, 0.08]
+    assert ("Tracked 3 frames." in result.err, "goes on to frame" in result.err) == (True, False)
+    to_the_end = cli("track", bundles["fp32"], clip, *BOXES, "--start", "0.16").err
+    assert ("Tracked 4 frames." in to_the_end, "goes on to frame" in to_the_end) == (True, False)
+
+
+def test_a_terminal_shows_a_bar_below_whole_lines_of_json(bundles, clip, tmp_path):
+    ours, terminal = os.openpty()
+    command = [sys.executable, "-m", "reid_fast", "track", bundles["fp32"], clip, *BOXES]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(TERM="xterm"), stdout=terminal, stderr=terminal):
+        os.close(terminal)
+        shown = b""
+        with os.fdopen(ours, "rb", buffering=0) as screen, suppress(OSError):  # a terminal's end is an error
+            while True:
+                shown += screen.read(4096)
+    # What stays on a line is what came after it was last erased.
+    lines = [line.split("\x1b[2K")[-1] for line in shown.decode().split("\r\n")]
+    assert [json.loads(line)["frame"] for line in lines if '"frame"' in line] == list(range(1, 9))
+    assert b"8/8" in shown
+
+
+def test_the_graph_of_the_videos_modality_is_opened_before_the_first_frame(cli, made, clip, monkeypatch):
+    bundle, opened = made.bundle("tfcnet", "fp32"), []
+
+    def before_the_first_frame(model, *_, **__):
+        opened.extend(graph.modalities for graph in model._runners)
+        raise ReidError("Far enough.")
+
+    monkeypatch.setattr("reid_fast.Tracker", before_the_first_frame)
+    assert "Far enough" in cli("track", bundle, clip, *BOXES).err
+    assert [list(modalities) for modalities in opened] == [["visible"]]
 
 
 def test_boxes_without_scores_are_followed_between_the_detectors_frames(cli, bundles, tmp_path):
@@ -111,6 +152,8 @@ def test_an_input_is_never_replaced(cli, clip, tmp_path, source, output):
         ("a:clip.mp4", [*BOXES, "--video", "nowhere/out.mp4"], "a folder that exists"),
         ("a:clip.mp4", [*BOXES, "--gallery", "none.db"], "There is no gallery"),
         ("a:clip.mp4", [*BOXES, "--fps", "nan"], "Correct --fps"),
+        ("a:clip.mp4", [*BOXES, "--start", "1:75"], "is not a time"),
+        ("a:clip.mp4", [*BOXES, "--start", "1:15"], "Give an earlier start"),
         ("broken.mp4", BOXES, "cannot be read as video"),
         ("nothing.mp4", BOXES, "There is no file, folder or camera"),
     ],

@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
@@ -15,12 +15,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import reid_fast
 from reid_fast import ReidError
 from reid_fast.core.urls import public_name
 
 av = pytest.importorskip("av")
 
-from reid_fast.onboard.video.frames import FrameClock, current_frames  # noqa: E402
+from reid_fast.onboard.video.frames import FrameClock  # noqa: E402
 from reid_fast.onboard.video.sources import find_source  # noqa: E402
 from tests.videos import encode, live_stream, needs_gstreamer, read, shades  # noqa: E402
 
@@ -62,7 +63,7 @@ def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
 
 def test_a_slow_reader_gets_the_newest_frames_across_a_lost_connection(caplog):
     times = {}
-    with live_stream() as stream, closing(current_frames(find_source(stream), threading.Event())) as frames:
+    with live_stream() as stream, reid_fast.read_video(stream) as frames:
         while max(times, default=0) < 60:
             frame = next(frames)
             times[frame.number] = frame.time
@@ -157,7 +158,7 @@ def site(tmp_path):
 def worked_on(source, most=100):
     """What a slow reader gets."""
     found = []
-    with closing(current_frames(find_source(source), threading.Event())) as frames:
+    with reid_fast.read_video(source) as frames:
         for frame in islice(frames, most):
             found.append((frame.number, round(frame.time, 3), frame.live))
             time.sleep(0.005)

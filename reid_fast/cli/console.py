@@ -1,5 +1,6 @@
 """Showing the library's log and progress on standard error."""
 
+import io
 import logging
 import os
 import sys
@@ -40,6 +41,19 @@ class _GuardedStream:
         return getattr(self._stream, name)
 
 
+class StandardOutput(io.TextIOBase):
+    """Looks `sys.stdout` up for each write, as a progress bar may replace it to keep results above the bar."""
+
+    def write(self, text: str) -> int:
+        return sys.stdout.write(text)
+
+    def flush(self) -> None:
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        """It owns no stream. The inherited method would flush one whose reader may have gone."""
+
+
 def discard_unsent(stream: TextIO) -> None:
     """If a stream's reader has gone, let its unsent text go nowhere. Otherwise Python fails on it at exit."""
     try:
@@ -55,7 +69,11 @@ def _bar(title: str, total: int) -> Iterator[Report]:
     from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
     columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[status]}")
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    console = Console(stderr=True, soft_wrap=True)
+    # Results that go to the bar's own terminal have to be printed above it.
+    shares_terminal = sys.stdout.isatty() and os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    with Progress(*columns, console=console, transient=True, redirect_stdout=shares_terminal) as bar:
+        console.show_cursor()  # a killed command could not bring it back
         task = bar.add_task(title, total=total, status="")
         yield lambda done, status: bar.update(task, completed=done, status=status)
 

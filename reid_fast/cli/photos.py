@@ -83,9 +83,7 @@ def crops_of(
     from reid_fast.onboard.photos.photo import Photo
 
     if options.boxes and (options.detector or options.picks):
-        raise ReidError(
-            "--box says where the person is, so no detector runs. Leave out --detector and --pick."
-        )
+        raise ReidError("--box says where the person is, so no detector runs. Leave out --detector and --pick.")
     if options.boxes:
         return [
             path if box is None else Photo(path, modality, color).crop(box)

@@ -1,10 +1,10 @@
 """`reid-fast track`."""
 
 import logging
+import re
 import signal
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from enum import Enum
 from pathlib import Path
@@ -13,8 +13,19 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import reid_fast
-from reid_fast.cli.console import discard_unsent
-from reid_fast.cli.options import Backend, BackendName, BlackHot, ModalityName, Model, Overwrite, color_of, modality_of
+from reid_fast.cli.console import StandardOutput, discard_unsent
+from reid_fast.cli.options import (
+    Backend,
+    BackendName,
+    BlackHot,
+    DetectorFamily,
+    ModalityName,
+    Model,
+    Overwrite,
+    Tiles,
+    color_of,
+    modality_of,
+)
 from reid_fast.core.errors import ReidError
 from reid_fast.core.overwrite import check_outputs
 
@@ -41,6 +52,12 @@ def track(
     detector: Annotated[Path | None, Option(help="Find the boxes with this ONNX detector.")] = None,
     mot: Annotated[Path | None, Option(help="Write the tracks as MOT text too.")] = None,
     video: Annotated[Path | None, Option(help="Draw the tracks into this .mp4 or .mkv.")] = None,
+    start: Annotated[
+        str | None, Option(metavar="TIME", help="Begin at this time of a recording: seconds, M:SS or H:MM:SS.")
+    ] = None,
+    end: Annotated[
+        str | None, Option(metavar="TIME", help="Stop at this time, counted from the source's first frame.")
+    ] = None,
     overwrite: Overwrite = False,
     black_hot: BlackHot = False,
     min_score: Annotated[float, Option(help="The score with which a box starts a track.")] = 0.5,
@@ -48,10 +65,8 @@ def track(
     every: Annotated[
         int, Option(min=1, metavar="N", help="Detect in every Nth frame, and predict the boxes in between.")
     ] = 1,
-    tiles: Annotated[int, Option(min=1, max=16, help="Also detect in N x N tiles, for small people.")] = 1,
-    detector_family: Annotated[
-        str | None, Option(help="The kind of detector, such as yolox, if its file does not say.")
-    ] = None,
+    tiles: Tiles = 1,
+    detector_family: DetectorFamily = None,
     person_class: Annotated[int | None, Option(min=0, help="The detector's or MOT file's class for people.")] = None,
     frame_numbers: Annotated[
         FrameNumbers | None, Option(help="How the MOT file numbers the frames, if that is not clear from it.")
@@ -63,23 +78,23 @@ def track(
     from reid_fast.onboard.detection.mot import MotFile, Numbering
     from reid_fast.onboard.video.outputs import Outputs
     from reid_fast.onboard.video.pipeline import boxes_from_detector, boxes_from_file, track_video
-    from reid_fast.onboard.video.sources import find_source
 
     if (detections is None) == (detector is None):
         raise ReidError("Give either --detections or --detector. To get a detector, run: reid-fast detector")
-    video_source, color = find_source(source, fps), color_of(black_hot)
-    outputs = Outputs(sys.stdout, mot, video, overwrite)
-    inputs = [model, detections, *video_source.files]
+    frames = reid_fast.read_video(source, _seconds(start, "--start") or 0.0, _seconds(end, "--end"), fps)
+    known_modality, color = modality_of(modality, black_hot), color_of(black_hot)
+    outputs = Outputs(StandardOutput(), mot, video, overwrite)
+    inputs = [model, detections, *frames.source.files]
     inputs += _with_companions(gallery, "-journal") + _with_companions(detector, ".data", "_data")
     check_outputs([mot, video], inputs, overwrite)
 
     mot_file = None
     if detections:
         numbering: Numbering | None = frame_numbers.value if frame_numbers else None
-        mot_file = MotFile(detections, person_class, video_source.frame_labels, numbering)
+        mot_file = MotFile(detections, person_class, frames.source.frame_labels, numbering)
         mot_file.check_scores(min_score)
         detect = boxes_from_file(mot_file)
-    embedder = reid_fast.load(model, backend.value)
+    embedder = reid_fast.load(model, backend.value, known_modality)
     enrolled = reid_fast.Gallery(gallery, embedder, create=False) if gallery else None
     if enrolled and not enrolled.calibration:
         logger.warning(f"{gallery} has no threshold, so tracks get no names. Run: reid-fast gallery calibrate")
@@ -89,23 +104,23 @@ def track(
         detect = boxes_from_detector(Detector(detector, backend.value, tiles, person_class, detector_family), color)
     tracker = reid_fast.Tracker(embedder, enrolled, min_score=min_score, memory=memory)
 
-    with _stopping() as stop, closing(outputs):
-        summary = track_video(
-            video_source,
-            detect,
-            tracker,
-            outputs,
-            modality_of(modality, black_hot),
-            color,
-            every=every,
-            stop=stop,
-            frame_number=mot_file.frame_number if mot_file else int,
-        )
+    frame_number = mot_file.frame_number if mot_file else int
+    with _stopping(frames.stop), closing(outputs), frames:
+        summary = track_video(frames, detect, tracker, outputs, known_modality, color, every, frame_number)
     discard_unsent(sys.stdout)
     if not outputs.all_gone:  # after `| head`, nothing more is wanted
         _log_summary(summary)
-    if mot_file and summary.finished:
-        mot_file.check_length(summary.frames + summary.dropped)
+    if mot_file and summary.last_number:
+        mot_file.check_length(summary.last_number)
+
+
+def _seconds(text: str | None, option: str) -> float | None:
+    """A time as seconds, or as the annotated video's clock shows it."""
+    if text is None:
+        return None
+    if not re.fullmatch(r"([0-9]+(:[0-5]?[0-9]){0,2}(\.[0-9]*)?|\.[0-9]+)", text):
+        raise ReidError(f"{option} {text} is not a time. Give seconds, M:SS or H:MM:SS, such as 90.5 or 1:30.5.")
+    return sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
 
 
 def _with_companions(file: Path | None, *endings: str) -> list[Path]:
@@ -125,17 +140,16 @@ def _log_summary(summary: "Summary") -> None:
 
 
 @contextmanager
-def _stopping() -> Iterator[threading.Event]:
-    """SIGTERM and Ctrl-C set the event, so that the frame in hand is finished and the outputs are closed."""
-    stop = threading.Event()
+def _stopping(stop: Callable[[], None]) -> Iterator[None]:
+    """SIGTERM and Ctrl-C call `stop`, so that the frame in hand is finished and the outputs are closed."""
 
     def handle(number: int, _: object) -> None:
-        stop.set()
+        stop()
         signal.signal(number, signal.SIG_DFL)  # a second one ends even a read that never returns
 
     previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        yield stop
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import logging
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -18,28 +17,24 @@ from av.container import InputContainer
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Pixels
 from reid_fast.data.preprocess import MAX_PIXELS
-from reid_fast.onboard.video.frames import DEFAULT_FPS, SILENCE_SECONDS, FrameClock, Frames, VideoFrame
-
-logger = logging.getLogger(__name__)
+from reid_fast.onboard.video.decoding import Decoder
+from reid_fast.onboard.video.frames import DEFAULT_FPS, SILENCE_SECONDS, FrameClock, Frames, Length, SourceFrame
 
 _STREAM_OPTIONS = {"rtsp_transport": "tcp", "analyzeduration": "500000"}  # half a second, for a quick start
 # Before version 19, which needs Python 3.11, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-# These store decoding times only. With B-frames, the display times that FFmpeg makes up for them are out of order.
-_FORMATS_WITHOUT_DISPLAY_TIMES = ("avi", "asf")
-_NO_TIMESTAMPS = 0x80  # AVFMT_NOTIMESTAMPS marks formats such as a camera's JPEG stream, for which they are made up
 _LOOK_AHEAD_SECONDS = 1.0
 _LONGEST_LIVE_BACKLOG = 20.0  # seconds of video; a live server starts with those since the last keyframe
 
 
-def read_file(path: Path, fps: float | None) -> Frames:
+def read_file(path: Path, fps: float | None, start: float) -> Frames:
     with _opened(f"file:{path}", str(path)) as container:
-        yield from _frames(container, container.demux(video=0), str(path), fps, live=False)
+        yield from _frames(container, container.demux(video=0), str(path), fps, start, live=False)
 
 
-def read_camera(device: Path) -> Frames:
+def read_camera(device: Path, start: float) -> Frames:
     with _opened(str(device), str(device), format="v4l2", timeout=SILENCE_SECONDS) as container:
-        yield from _frames(container, container.demux(video=0), str(device), None, live=True)
+        yield from _frames(container, container.demux(video=0), str(device), None, start, live=True)
 
 
 class UrlReader:
@@ -55,10 +50,10 @@ class UrlReader:
         self._url, self._name, self._fps = url, name, fps
         self._first_packet: tuple[int | None, bytes] | None = None  # of the last connection
 
-    def read(self) -> Frames:
+    def read(self, start: float) -> Frames:
         with self._connect() as container:
             live, packets = self._classify(container)
-            yield from _frames(container, packets, self._name, self._fps, live)
+            yield from _frames(container, packets, self._name, self._fps, start, live)
 
     def is_live(self) -> bool:
         with self._connect() as container:
@@ -130,35 +125,27 @@ def _opened(address: str, name: str, **settings: Any) -> Iterator[InputContainer
 
 
 def _frames(
-    container: InputContainer, packets: Iterable[av.Packet], name: str, fps: float | None, live: bool
+    container: InputContainer, packets: Iterable[av.Packet], name: str, fps: float | None, start: float, live: bool
 ) -> Frames:
     stream = container.streams.video[0]
     if not live:  # decoding several frames at once would delay a live source
         stream.codec_context.thread_type = "AUTO"
     clock = FrameClock(float(stream.guessed_rate or 0), fps, live)
-    seconds_per_tick = None if container.format.flags & _NO_TIMESTAMPS else stream.time_base
-    has_display_times = container.format.name not in _FORMATS_WITHOUT_DISPLAY_TIMES
-    for number, frame in enumerate(_decoded(packets, name), 1):
-        if frame is None:
-            continue
-        if frame.width * frame.height > MAX_PIXELS:
+    length = None if live else _stated_length(container, fps)
+    for number, seconds, picture in Decoder(container, clock, name).frames(packets, 0.0 if live else start):
+        if picture.width * picture.height > MAX_PIXELS:
             raise ReidError(f"{name} has frames of more than {MAX_PIXELS:,} pixels. Scale it down.")
-        ticks = frame.pts if has_display_times else frame.dts
-        timestamp = float(ticks * seconds_per_tick) if ticks is not None and seconds_per_tick else None
-        yield VideoFrame(number, clock.time_of(number, timestamp), partial(_pixels, frame), live)
+        yield SourceFrame(number, seconds, partial(_pixels, picture), live, length)
 
 
-def _decoded(packets: Iterable[av.Packet], name: str) -> Iterator[av.VideoFrame | None]:
-    """A damaged packet gives None, so that the frames after it keep their numbers."""
-    warned = False
-    for packet in packets:
-        try:
-            yield from (frame for frame in packet.decode() if isinstance(frame, av.VideoFrame))
-        except av.InvalidDataError:
-            if not warned:
-                logger.warning(f"{name} has damaged frames, which are skipped.")
-            warned = True
-            yield None
+def _stated_length(container: InputContainer, forced_fps: float | None) -> Length | None:
+    stream = container.streams.video[0]
+    fps = float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
+    frames = round((container.duration or 0) / av.time_base * fps)
+    # A stated count includes the frames that an edit list hides, and in a fragmented file only the first fragment's.
+    is_count_plausible = abs(stream.frames - frames) <= fps / 2
+    frames = stream.frames if stream.frames and is_count_plausible else frames
+    return Length(frames, forced_fps or fps) if frames > 0 else None
 
 
 def _pixels(frame: av.VideoFrame) -> Pixels:

@@ -22,7 +22,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Pixels
 from reid_fast.core.urls import file_of_url, without_secrets
 from reid_fast.onboard.video.ffmpeg import UrlReader
-from reid_fast.onboard.video.frames import SILENCE_SECONDS, FrameClock, Frames, VideoFrame, VideoSource
+from reid_fast.onboard.video.frames import SILENCE_SECONDS, FrameClock, Frames, SourceFrame, VideoSource
 
 _START_UP_SECONDS = 30.0
 _MAX_MESSAGE_BYTES = 1 << 16
@@ -106,7 +106,8 @@ class _Caps(NamedTuple):
         return np.ascontiguousarray(rows[:, :row_samples].reshape(shape))
 
 
-def _read(words: list[str], server: UrlReader | None, fps: float | None) -> Frames:
+def _read(words: list[str], server: UrlReader | None, fps: float | None, start: float) -> Frames:
+    """gst-launch cannot seek, so the frames come from the beginning whatever `start` is."""
     number, live, clock = 0, False, None
     with closing(_Launch(words)) as launch:
         while packet := launch.next_packet(SILENCE_SECONDS if live else _START_UP_SECONDS):
@@ -118,7 +119,7 @@ def _read(words: list[str], server: UrlReader | None, fps: float | None) -> Fram
                     live = _is_live(words, server, launch.reported_live)
                     clock = FrameClock(caps.fps, fps, live)
                 number += 1
-                yield VideoFrame(number, clock.time_of(number, timestamp), partial(caps.pixels, payload), live)
+                yield SourceFrame(number, clock.time_of(number, timestamp), partial(caps.pixels, payload), live)
         launch.check_success()
 
 

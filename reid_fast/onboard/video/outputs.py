@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from fractions import Fraction
+from io import TextIOBase
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO
 
 import av
 
@@ -75,13 +76,15 @@ class VideoWriter:
         self._path, self._overwrite = path, overwrite
         self._cleanup = ExitStack()
         self._container: Any = None
+        self._first_time = 0.0
         self._last_tick = -1
 
     def write(self, picture: Pixels, time: float) -> None:
-        """Add an RGB picture, at `time` seconds."""
+        """Add an RGB picture, at `time` seconds. The file begins with the first picture, whatever its time."""
         if self._container is None:
             self._open(*picture.shape[:2])
-        tick = max(round(time * _TICKS_PER_SECOND), self._last_tick + 1)
+            self._first_time = time
+        tick = max(round((time - self._first_time) * _TICKS_PER_SECOND), self._last_tick + 1)
         # FFmpeg writes a frame once it has the next. Where frames are over a second apart, a copy pushes each one out.
         ticks = [tick, tick + 1] if tick - max(self._last_tick, 0) > _TICKS_PER_SECOND else [tick]
         frame = av.VideoFrame.from_ndarray(picture, "rgb24")
@@ -118,11 +121,11 @@ class Outputs:
     """
 
     def __init__(
-        self, lines: TextIO, mot: Path | None = None, video: Path | None = None, overwrite: bool = False
+        self, lines: TextIOBase, mot: Path | None = None, video: Path | None = None, overwrite: bool = False
     ) -> None:
         for path in filter(None, (mot, video)):
             check_writable(path)
-        self._lines: TextIO | None = lines
+        self._lines: TextIOBase | None = lines
         self._mot_path, self._overwrite = mot, overwrite
         self._mot: BinaryIO | None = None
         self._video = VideoWriter(video, overwrite) if video else None

@@ -1,23 +1,25 @@
 """The frame loop: a source through a detector and a tracker, into the outputs."""
 
+import itertools
 import logging
-import threading
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
+from reid_fast.core.progress import progress
 from reid_fast.core.types import Boxes, Color, Modality, Pixels
 from reid_fast.data.preprocess import for_display, to_intensity
 from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.tracker import Tracker
-from reid_fast.onboard.video.frames import VideoFrame, VideoSource, current_frames
 from reid_fast.onboard.video.outputs import Outputs
+from reid_fast.onboard.video.reader import Video, VideoFrame
 
 logger = logging.getLogger(__name__)
 
@@ -41,39 +43,36 @@ class Summary(NamedTuple):
     frames: int
     dropped: int  # never worked on: a newer live frame came first, or the decoder found them damaged
     unreadable: int  # of `frames`, those in which nobody could be looked for
-    finished: bool  # whether the source was read to its end
+    last_number: int | None  # of the source's last frame, or None if it was not read to its end
     milliseconds: dict[str, tuple[float, float]]  # p50 and p99, by stage
 
 
 def track_video(
-    source: VideoSource,
+    video: Video,
     detect: Detect,
     tracker: Tracker,
     outputs: Outputs,
     modality: Modality | None,
     color: Color = "rgb",
     every: int = 1,
-    stop: threading.Event | None = None,
     frame_number: Callable[[int], int] = int,
 ) -> Summary:
-    """Track people until the source ends, `stop` is set, or no output has a reader left.
+    """Track people until the video ends or is stopped, or no output has a reader left.
 
     Args:
-        source: The frames.
+        video: The frames. The caller closes it.
         detect: Finds the people in a frame.
         tracker: Follows them.
         outputs: Where the tracks go. The caller closes them.
         modality: The video's. None where the model and the first frame leave no doubt.
         color: "black-hot" for a thermal camera that shows hot as dark.
         every: Detect in one of this many frames. Between them, tracks are carried on by their motion.
-        stop: Once it is set, the frame in hand is the last.
         frame_number: Gives the number to report for a frame, from its place in the source.
     """
-    stop = stop or threading.Event()
     current = _CurrentPicture(tracker, modality, color)
     before, after = Stopwatch(), Stopwatch()  # the stages before the tracker's own, and after them
-    count = last_number = next_detection = 0
-    with closing(current_frames(source, stop)) as frames:
+    count = first_number = last_number = next_detection = 0
+    with closing(_with_progress(video)) as frames:
         for frame in frames:
             if frame.live:  # waiting for the camera is not a cost
                 before.restart()
@@ -99,13 +98,29 @@ def track_video(
             outputs.write_text(frame_number(frame.number), frame.time, tracks, **more)
             after.lap("text output")
             after.end_frame()
-            count, last_number = count + 1, frame.number
+            count, first_number, last_number = count + 1, first_number or frame.number, frame.number
             if outputs.all_gone:
                 break
             before.restart()
     stages = before.percentiles() | tracker.stopwatch.percentiles() | after.percentiles()
-    finished = not (stop.is_set() or outputs.all_gone)
-    return Summary(count, last_number - count, current.unreadable_frames, finished, stages)
+    frames_before = max(first_number - 1, 0) if video.start else 0
+    read_to_end = not (video.stopped or outputs.all_gone) and video.end == math.inf
+    dropped = last_number - frames_before - count
+    return Summary(count, dropped, current.unreadable_frames, last_number if read_to_end else None, stages)
+
+
+def _with_progress(video: Video) -> Generator[VideoFrame, None, None]:
+    """The video's frames. Progress is shown if it states its length, which is known once it has been opened."""
+    first = list(itertools.islice(video, 1))
+    frames, total = itertools.chain(first, video), video.expected_frames
+    if total is None:
+        yield from frames
+        return
+    began = time.monotonic()
+    with progress("Tracking", total) as report:
+        for done, frame in enumerate(frames, 1):
+            yield frame
+            report(min(done, total), f"{done / (time.monotonic() - began):.1f} frames/s")
 
 
 class _CurrentPicture:
@@ -129,7 +144,7 @@ class _CurrentPicture:
     def advance(self, frame: VideoFrame) -> bool:
         """Say whether this frame can be used. If the very first cannot, the source is wrong, which is an error."""
         try:
-            self.original = frame.pixels()
+            self.original = frame.pixels
             self.modality = self._model.modality_of([self.original], self.modality, "--modality")
             self.pixels = to_intensity(self.original, self._color) if self.modality == "infrared" else self.original
         except ReidError as error:

@@ -14,7 +14,7 @@ from reid_fast.data.folders import images_in, subfolder
 from reid_fast.data.preprocess import decode
 from reid_fast.data.text import read_text
 from reid_fast.onboard.video.ffmpeg import UrlReader, read_camera, read_file
-from reid_fast.onboard.video.frames import DEFAULT_FPS, Frames, VideoFrame, VideoSource
+from reid_fast.onboard.video.frames import DEFAULT_FPS, Frames, Length, SourceFrame, VideoSource
 from reid_fast.onboard.video.gstreamer import pipeline_source
 
 MIN_FPS, MAX_FPS = 0.01, 1000
@@ -125,6 +125,8 @@ def _frame_labels(paths: Sequence[Path]) -> list[int] | None:
     return None
 
 
-def _read_folder(paths: Sequence[Path], fps: float) -> Frames:
+def _read_folder(paths: Sequence[Path], fps: float, start: float) -> Frames:
+    """A file is opened only when its pixels are asked for, so those before `start` cost nothing."""
+    length = Length(len(paths), fps)
     for index, path in enumerate(paths):
-        yield VideoFrame(index + 1, index / fps, partial(decode, path))
+        yield SourceFrame(index + 1, index / fps, partial(decode, path), length=length)
