@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import cv2
@@ -18,9 +18,10 @@ from reid_fast import ReidError
 from tests.doubles import constant_detector
 from tests.helpers import environment, python
 
-pytest.importorskip("av")
+av = pytest.importorskip("av")
 
-from tests.videos import encode, live_stream, read, shades
+from reid_fast.onboard.video.outputs import VideoWriter  # noqa: E402
+from tests.videos import encode, live_stream, read, shades  # noqa: E402
 
 BOXES = "--modality", "visible", "--detections", "det.txt"
 
@@ -71,6 +72,14 @@ def test_a_part_of_a_video_keeps_the_numbers_and_times_of_the_whole(cli, bundles
     assert ("Tracked 3 frames." in result.err, "goes on to frame" in result.err) == (True, False)
     to_the_end = cli("track", bundles["fp32"], clip, *BOXES, "--start", "0.16").err
     assert ("Tracked 4 frames." in to_the_end, "goes on to frame" in to_the_end) == (True, False)
+
+
+def test_an_hd_video_says_how_its_colours_are_coded(tmp_path):
+    with closing(VideoWriter(tmp_path / "out.mp4")) as writer:
+        writer.write(np.full((720, 1280, 3), (30, 200, 60), np.uint8), 0)
+    with av.open(tmp_path / "out.mp4") as container:
+        assert next(container.decode()).colorspace == 5  # BT.601
+    np.testing.assert_allclose(read(tmp_path / "out.mp4")[0][2][9, 9], (30, 200, 60), atol=3)
 
 
 def test_a_terminal_shows_a_bar_below_whole_lines_of_json(bundles, clip, tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -70,7 +71,8 @@ class Photo:
         picture = for_display(_resized(self._original, _DRAWING_SIDE), "rgb")
         encoded = io.BytesIO()
         _numbered(picture, boxes * _scale(self.pixels, picture)).save(encoded, "JPEG", quality=90)
-        descriptor, name = tempfile.mkstemp(".jpg", f"{self.path.stem[:_MAX_STEM_CHARACTERS]}-people-")
+        stem = re.sub(r"\W", "_", self.path.stem[:_MAX_STEM_CHARACTERS])  # so that the path can be pasted into a shell
+        descriptor, name = tempfile.mkstemp(".jpg", f"{stem}-people-")
         with os.fdopen(descriptor, "wb") as file:
             file.write(encoded.getvalue())
         return Path(name)

@@ -141,6 +141,9 @@ class _Canvas:
         x1, y1, x2, y2 = box
         thickness = self._line_width + bold + corners_only
         if not corners_only:
+            # The colours are pale, so a dark rim keeps a box clear on a bright background.
+            rim = (thickness + 1) // 2 + (thickness > 1)  # the first pixel beyond OpenCV's line
+            cv2.rectangle(self.picture, (x1 - rim, y1 - rim), (x2 + rim, y2 + rim), _BLACK)
             cv2.rectangle(self.picture, (x1, y1), (x2, y2), colour, thickness)
             return
         arm = max(min(x2 - x1, y2 - y1) // 4, 1)

@@ -29,6 +29,7 @@ _CONTAINERS = {
     ".mp4": ("mp4", {"movflags": "frag_every_frame+empty_moov+default_base_moof", "flush_packets": "1"}),
     ".mkv": ("matroska", {"cluster_size_limit": "0", "flush_packets": "1"}),
 }
+_BT601 = 5  # the matrix by which FFmpeg converts RGB; unless a file says so, players take HD video for BT.709
 _ENCODER_OPTIONS = {"preset": "ultrafast", "tune": "zerolatency", "g": "30"}  # it holds no frame back
 
 
@@ -106,6 +107,7 @@ class VideoWriter:
         codec = self._stream.codec_context
         codec.height, codec.width = height + height % 2, width + width % 2  # yuv420p has even sides
         codec.pix_fmt, codec.time_base = "yuv420p", _TICK
+        codec.colorspace = _BT601
 
 
 class Outputs:
