@@ -15,6 +15,8 @@ from reid_fast.runtime.backends.cpu.widen import widen
 from reid_fast.runtime.engine import Engine, Runner, Session, SessionRunner
 from reid_fast.runtime.fp16 import SAFE_LIMIT, is_fp32, lower
 
+_HAS_NO_FP16_FORM = ("Range", "ConstantOfShape")  # ONNX has no such Range, and the other's type is in an attribute
+
 
 def find_overflows(graph: gs.Graph, ranges: Ranges) -> list[str]:
     """The nodes that read, write or sum up a value that is too large for fp16.
@@ -37,7 +39,11 @@ def find_overflows(graph: gs.Graph, ranges: Ranges) -> list[str]:
 
 def lower_except(graph: gs.Graph, fp32_nodes: Collection[str]) -> None:
     """Put every float operation in fp16, but for these and the head's, whose floor of 1e-12 would be zero."""
-    lower(graph, stays_fp32=lambda node: node.name in fp32_nodes or node.name.startswith(f"{HEAD}/"))
+
+    def stays_fp32(node: gs.Node) -> bool:
+        return node.name in fp32_nodes or node.name.startswith(f"{HEAD}/") or node.op in _HAS_NO_FP16_FORM
+
+    lower(graph, stays_fp32)
 
 
 def emulating_session(model: onnx.ModelProto) -> Session:

@@ -21,6 +21,7 @@ from reid_fast.runtime.parity import Probes
 # What the quantised activations may take off the mean cosine. Parity allows more, but mAP starts to move.
 BUDGET = 0.0005
 _SWITCHES = "switches"
+_MIN_PRODUCTS_PER_VALUE = 32  # as in a 1x1 convolution from 64 channels to 64, the narrowest of a ResNet-50
 
 
 class Rewriter:
@@ -96,6 +97,17 @@ def find_layers(graph: gs.Graph) -> dict[str, list[gs.Node]]:
     return layers
 
 
+def find_narrow(graph: gs.Graph) -> set[str]:
+    """The layers that do too little arithmetic on each value to repay its conversion, as most of OSNet's do."""
+
+    def is_narrow(node: gs.Node) -> bool:
+        weight, pixels = node.inputs[1].values, (node.outputs[0].shape or ())[2:]
+        is_pooled = node.op == "Conv" and list(pixels) == [1, 1]  # such as a gate
+        return is_pooled or weight.size / sum(weight.shape[:2]) < _MIN_PRODUCTS_PER_VALUE
+
+    return {name for name, nodes in find_layers(graph).items() if all(map(is_narrow, nodes))}
+
+
 def equalise(graph: gs.Graph, probes: Probes) -> None:
     """Move half of each token channel's size into the weights that read it (SmoothQuant, Xiao et al., 2023).
 
@@ -117,14 +129,17 @@ def equalise(graph: gs.Graph, probes: Probes) -> None:
     graph.cleanup().toposort()
 
 
-def find_sensitive(graph: gs.Graph, ranges: Ranges, probes: Probes) -> tuple[set[str], set[str]]:
+def find_sensitive(
+    graph: gs.Graph, ranges: Ranges, probes: Probes, left_out: Collection[str] = ()
+) -> tuple[set[str], set[str]]:
     """The layers to leave in floating point, for TensorRT and for the CPU: quantise each alone, then give up the
-    worst until the rest fit.
+    worst until the rest fit. Those in `left_out` stay in floating point untried.
 
     One graph with a switch per layer serves every trial. Its weights are all rounded, which costs far less.
     """
     graph = graph.copy()
-    rewriter, layers = Rewriter(graph), find_layers(graph)
+    rewriter = Rewriter(graph)
+    layers = {name: nodes for name, nodes in find_layers(graph).items() if name not in left_out}
     # A layer's loss grows with the square of its rounding step. The trials use TensorRT's step; the CPU's is finer
     # where a tensor has mostly one sign.
     layer_inputs = [nodes[0].inputs[0] for nodes in layers.values()]
@@ -153,7 +168,8 @@ def find_sensitive(graph: gs.Graph, ranges: Ranges, probes: Probes) -> tuple[set
             losses.append(np.square(embed(on) - exact).sum(axis=1).mean() / 2)  # one minus the cosine
             report(len(losses), "")
     cpu_losses = np.multiply(losses, cpu_loss_ratios)
-    return _over_budget(list(layers), np.array(losses)), _over_budget(list(layers), cpu_losses)
+    on_gpu, on_cpu = (_over_budget(list(layers), np.array(each)).union(left_out) for each in (losses, cpu_losses))
+    return on_gpu, on_cpu
 
 
 def _over_budget(names: list[str], losses: NDArray[Any]) -> set[str]:
@@ -161,8 +177,9 @@ def _over_budget(names: list[str], losses: NDArray[Any]) -> set[str]:
     return {names[index] for index in order[np.cumsum(losses[order]) > BUDGET]}
 
 
-def _replace_input(tensor: gs.Tensor, new: gs.Tensor, readers: list[gs.Node]) -> None:
-    for reader in readers:
+def replace_input(tensor: gs.Tensor, new: gs.Tensor, readers: list[gs.Node] | None = None) -> None:
+    """Make these nodes read `new` in place of `tensor`. By default, all that read it."""
+    for reader in list(tensor.outputs) if readers is None else readers:
         reader.inputs = [new if x is tensor else x for x in reader.inputs]
 
 
@@ -176,7 +193,7 @@ def quantise_for_tensorrt(graph: gs.Graph, ranges: Ranges, sensitive: Collection
     layers = [nodes for name, nodes in find_layers(graph).items() if name not in sensitive]
 
     def quantise(node: gs.Node, x: gs.Tensor, readers: list[gs.Node]) -> None:
-        _replace_input(x, rewriter.round_trip(node, x, _symmetric_scale(ranges, x), np.int8(0)), readers)
+        replace_input(x, rewriter.round_trip(node, x, _symmetric_scale(ranges, x), np.int8(0)), readers)
 
     convolutions = [node for nodes in layers for node in nodes if node.op == "Conv"]
     convolved = {node.outputs[0].name for node in convolutions}
@@ -210,5 +227,5 @@ def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]
             activations |= {t.name: (node, t, list(t.outputs)) for t in (x, output) if t.name not in sensitive}
     for node, x, readers in activations.values():
         scale, low = _unsigned_scale(ranges, x), _span(ranges, x)[0]
-        _replace_input(x, rewriter.round_trip(node, x, scale, np.uint8(round(-low / scale))), readers)
+        replace_input(x, rewriter.round_trip(node, x, scale, np.uint8(round(-low / scale))), readers)
     graph.cleanup().toposort()

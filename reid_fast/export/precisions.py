@@ -25,6 +25,7 @@ class GraphWriter:
     folder: Path
     precision: Precision
     range_probes: list[Probes]  # for int8, the last are the training images that calibrate it
+    skips_narrow_layers: bool = False  # in int8; see `int8.find_narrow`
 
     def write(self, graph: gs.Graph, name: str, modalities: tuple[Modality, ...]) -> Graph:
         """`graph` is in fp32, and stays as it is."""
@@ -54,7 +55,8 @@ class GraphWriter:
         """Write the CPU's graph, and turn `graph` into TensorRT's. Gives the nodes left in floating point there."""
         layers = int8.find_layers(graph)
         images = self._calibration_images(modalities, _IMAGES_PER_SENSITIVITY_TRIAL)
-        float_on_gpu, float_on_cpu = int8.find_sensitive(graph, ranges, images)
+        narrow = int8.find_narrow(graph) if self.skips_narrow_layers else ()
+        float_on_gpu, float_on_cpu = int8.find_sensitive(graph, ranges, images, narrow)
         float_on_gpu |= {key for key, nodes in layers.items() if any(node.name in fp32_nodes for node in nodes)}
         logger.info(
             f"Of {len(layers)} layers, {len(float_on_gpu)} stay out of int8 for TensorRT, "

@@ -31,13 +31,18 @@ def generated_probes(reference: Embedder, extremes: bool) -> Probes:
 
 
 def real_probes(reference: Embedder, dataset: Dataset) -> Probes:
-    """Every second training image may be checked. Test images are used only where there are no others."""
-    return _spread(reference, (dataset.train or samples_of(dataset.protocols))[1::2], _CHECKED_PER_MODALITY, dataset)
+    """Every second training image may be checked."""
+    return _spread(reference, _usable(dataset)[1::2], _CHECKED_PER_MODALITY, dataset)
 
 
 def calibration_probes(reference: Embedder, dataset: Dataset) -> Probes:
     """The other training images may calibrate, so that the check is on images that int8 was not fitted to."""
-    return _spread(reference, dataset.train[0::2], _CALIBRATED_PER_MODALITY, dataset)
+    return _spread(reference, _usable(dataset)[0::2], _CALIBRATED_PER_MODALITY, dataset)
+
+
+def _usable(dataset: Dataset) -> Sequence[Sample]:
+    """Test images are used only where there are no others."""
+    return dataset.train or samples_of(dataset.protocols)
 
 
 def _spread(reference: Embedder, samples: Sequence[Sample], count: int, dataset: Dataset) -> Probes:
@@ -55,4 +60,9 @@ def _spread(reference: Embedder, samples: Sequence[Sample], count: int, dataset:
 def _probes(reference: Embedder, images: Sequence[tuple[ImageSource, Modality]]) -> Probes:
     sources, modalities = zip(*images, strict=True)
     pixels, codes = preprocess_batch(sources, reference.size, modalities), modality_codes(modalities)
-    return Probes(pixels, codes, reference.embed_pixels(pixels, codes))
+    probes = Probes(pixels, codes, reference.embed_pixels(pixels, codes))
+    # An imported network that ends in a ReLU may give zeros for a blank picture, and those have no cosine.
+    probes = probes[np.flatnonzero(probes.embeddings.any(axis=1))]
+    if len(probes.images) < 2:
+        raise ReidError(f"{reference.folder} gives embeddings of zeros. Check its --preset or --scale.")
+    return probes

@@ -80,9 +80,12 @@ def channel_peaks(graph: gs.Graph, names: Sequence[str], probes: Probes) -> dict
 def bytes_per_image(graph: gs.Graph) -> int:
     """Twice the most that is alive at once when the nodes run in order, which allows for fragmentation."""
 
+    def for_one_image(side: int | str | None) -> int:
+        length = sympy.sympify(side or 1).subs("batch", 1) if not isinstance(side, int) else side
+        return int(length) if isinstance(length, int | sympy.Number) else 1  # where shape inference gave up
+
     def size(tensor: gs.Tensor) -> int:
-        sides = [side if isinstance(side, int) else sympy.sympify(side).subs("batch", 1) for side in tensor.shape or ()]
-        return int(math.prod(sides) * np.dtype(tensor.dtype).itemsize)
+        return math.prod(map(for_one_image, tensor.shape or ())) * np.dtype(tensor.dtype).itemsize
 
     readers = {name: len(tensor.outputs) for name, tensor in graph.tensors().items()}
     alive = peak = sum(map(size, graph.inputs))

@@ -25,7 +25,7 @@ _MAX_WEIGHTS = 500_000_000  # in fp32 they have to fit into protobuf's 2 GB
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns about its own internals, which a user can do nothing about."""
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)
@@ -38,7 +38,7 @@ def _quiet() -> Iterator[None]:
 
 
 def export_onnx(module: nn.Module, inputs: tuple[Tensor, ...], **options: Any) -> onnx.ModelProto:
-    with _quiet(), torch.no_grad():
+    with quiet(), torch.no_grad():
         program = torch.onnx.export(module, inputs, opset_version=OPSET, dynamo=True, verbose=False, **options)
     assert program is not None
     return program.model_proto

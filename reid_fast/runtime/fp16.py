@@ -54,6 +54,16 @@ def lower(graph: gs.Graph, stays_fp32: Callable[[gs.Node], bool]) -> None:
     graph.cleanup().toposort()
 
 
+def after_the_last_products(graph: gs.Graph) -> list[gs.Node]:
+    """The nodes of a sorted graph that are no convolution or matrix product, and lead to none."""
+    in_body: set[int] = set()
+    for node in reversed(graph.nodes):
+        readers = (reader for tensor in node.outputs for reader in tensor.outputs)
+        if node.op in _PRODUCTS or any(id(reader) in in_body for reader in readers):
+            in_body.add(id(node))
+    return [node for node in graph.nodes if id(node) not in in_body]
+
+
 def with_fp16_body(model: onnx.ModelProto) -> onnx.ModelProto | None:
     """Somebody else's network with its products in fp16. None if it has none in fp32, or is quantised.
 
@@ -64,14 +74,12 @@ def with_fp16_body(model: onnx.ModelProto) -> onnx.ModelProto | None:
     if any(node.op in ("DequantizeLinear", "If", "Loop", "Scan") for node in graph.nodes):
         return None
     outputs = {tensor.name for tensor in graph.outputs}
-    in_body: set[int] = set()  # the products, and the nodes that lead to one
-    lowered: set[int] = set()
-    for node in reversed(graph.nodes):
-        readers = [reader for tensor in node.outputs for reader in tensor.outputs]
-        if node.op in _PRODUCTS or any(id(reader) in in_body for reader in readers):
-            in_body.add(id(node))
-            if _suits_fp16(node) and not outputs.intersection(tensor.name for tensor in node.outputs):
-                lowered.add(id(node))
+    head = set(map(id, after_the_last_products(graph)))
+    lowered = {
+        id(node)
+        for node in graph.nodes
+        if id(node) not in head and _suits_fp16(node) and outputs.isdisjoint(tensor.name for tensor in node.outputs)
+    }
     if not any(id(node) in lowered for node in graph.nodes if node.op in _PRODUCTS):
         return None
     lower(graph, stays_fp32=lambda node: id(node) not in lowered)
