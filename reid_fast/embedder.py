@@ -34,6 +34,7 @@ class Embedder(ABC):
     folder: Path  # the run or bundle
     trial = 1  # which of RegDB's splits it was trained on
     threads: int | None = None  # the most CPU threads that it computes with; None for every core
+    _how_to_add_a_modality = "load or train one that has them"
 
     def __init__(self, size: Size, dimension: int, modalities: Sequence[Modality], max_batch: int) -> None:
         self.size = size
@@ -187,7 +188,7 @@ class Embedder(ABC):
         if modality not in self.modalities:
             raise ReidError(
                 f"This model is for {self.modalities[0]} images only. "
-                f"To embed {modality} images, load or train one that has them."
+                f"To embed {modality} images, {self._how_to_add_a_modality}."
             )
         return modality
 
@@ -196,7 +197,7 @@ class Embedder(ABC):
             if any(map(is_one_channel, sources)):
                 raise ReidError(
                     "This model is for visible images only, and a one-channel picture may be infrared. If it is a "
-                    f"grey visible one, set {option} to visible; otherwise load or train a model that has infrared."
+                    f"grey visible one, set {option} to visible; for infrared ones, {self._how_to_add_a_modality}."
                 )
             return "visible"
         if self.modalities == ("infrared",) or all(map(is_one_channel, sources)):

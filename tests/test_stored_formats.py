@@ -7,6 +7,7 @@ there: add one for a new format.
 tests/stored/bundles/<release>-<network>-<precision>.tar.xz holds a whole `bundle` as that release built it, kernels
 included, and in `embeddings.txt` what its run gave for `block_pictures()`. Each is a tiny test recipe trained on
 generated people, with all but 3% of its larger weights held at zero so that it compresses. Add one for each release.
+An `imported` one is `network()` of test_imported.py, and its embeddings are what that ONNX file gave.
 """
 
 import json
@@ -95,6 +96,13 @@ def test_a_stored_bundle_can_be_built_again(tmp_path, cli):
     result = cli("build", bundle, "--backend", "cpu", "--out", "again")
     assert result.ok, result.err
     assert lowest_cosine(tmp_path / "again", recorded) >= LOWEST_COSINE["fp32"]
+
+
+def test_a_stored_imported_bundle_keeps_its_galleries_when_built_again(tmp_path, cli):
+    bundle, recorded = unpack_bundle("0.3.0-imported-fp16", tmp_path)
+    assert cli("build", bundle, "--backend", "cpu", "--out", "again").ok
+    assert lowest_cosine(tmp_path / "again", recorded) >= LOWEST_COSINE["fp32"]
+    assert {reid_fast.load(folder, "cpu").checksum[:16] for folder in (bundle, "again")} == {"7f3ba378d559ebb5"}
 
 
 def test_a_stored_bundle_keeps_its_calibration(tmp_path):

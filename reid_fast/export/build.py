@@ -2,7 +2,9 @@
 
 import logging
 import shutil
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -17,8 +19,10 @@ from reid_fast.data.layouts import read_dataset
 from reid_fast.data.runs import data_of, validation_samples
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.calibration import calibrate
+from reid_fast.evaluation.protocols import samples_of
 from reid_fast.export import deepstream
 from reid_fast.export.fp16 import emulated
+from reid_fast.export.imported import Converted, ImportedModel, ImportOptions
 from reid_fast.export.precisions import GraphWriter
 from reid_fast.export.probes import calibration_probes, generated_probes, real_probes
 from reid_fast.export.ranges import bytes_per_image
@@ -26,11 +30,13 @@ from reid_fast.export.trace import export_graph
 from reid_fast.formats import bundle as bundles
 from reid_fast.formats.bundle import Bundle, File, Manifest, Precision
 from reid_fast.formats.calibration import DEFAULT_RATE
-from reid_fast.formats.run import FINGERPRINTS
+from reid_fast.formats.imported import ImportedConfig
+from reid_fast.formats.networks import ModelConfig
+from reid_fast.formats.run import FINGERPRINTS, Run
 from reid_fast.kernels.aot import compiled_kernels
-from reid_fast.models.trained import Trained
+from reid_fast.models.trained import Reference, Trained
 from reid_fast.runtime.backends import BackendName, choose
-from reid_fast.runtime.load import build_engine
+from reid_fast.runtime.load import backends_for, build_engine
 from reid_fast.runtime.parity import Parity, Probes, require_parity
 
 logger = logging.getLogger(__name__)
@@ -38,6 +44,7 @@ logger = logging.getLogger(__name__)
 _SHARED_GRAPH = "model"
 _OUR_NAMES = {
     *(bundles.MANIFEST, bundles.REPORT, bundles.WEIGHTS, bundles.PROBES, bundles.KERNELS, bundles.CALIBRATION),
+    bundles.SOURCE,
     deepstream.FOLDER,
     FINGERPRINTS,
     *(f"{name}{suffix}" for name in (_SHARED_GRAPH, *MODALITIES) for suffix in (".onnx", ".cpu.onnx")),
@@ -58,9 +65,83 @@ class Options:
     memory: int = 2048  # MB for one batch's activations
     deepstream: bool = False
     overwrite: bool = False  # whether to replace an earlier bundle
+    imported: ImportOptions = field(default_factory=ImportOptions)  # for an ONNX file
 
 
-def _dataset(source: Trained, options: Options) -> Dataset | None:
+class _Source(ABC):
+    """What a bundle is built from."""
+
+    format: int  # the oldest manifest that can describe it
+    config: ModelConfig | ImportedConfig
+    reference: Embedder
+    run: Run | None = None
+    bundle: Bundle | None = None
+
+    @abstractmethod
+    def graphs(self, probes: Probes, precision: Precision) -> Iterator[tuple[str, tuple[Modality, ...], Converted]]:
+        """Each graph in fp32, with its name and the modalities that it serves."""
+
+    @abstractmethod
+    def store(self, folder: Path, dataset: Dataset | None) -> None:
+        """Write the weights, and the calibration if there are people to measure one on."""
+
+
+class _TrainedSource(_Source):
+    format = bundles.TRAINED_FORMAT
+    config: ModelConfig
+    reference: Reference
+
+    def __init__(self, trained: Trained) -> None:
+        self.config, self.reference = trained.config, trained.reference("cpu")
+        self.run, self.bundle = trained.run, trained.bundle
+
+    def graphs(self, probes: Probes, precision: Precision) -> Iterator[tuple[str, tuple[Modality, ...], Converted]]:
+        served: dict[str, tuple[Modality, ...]] = {_SHARED_GRAPH: self.reference.modalities}
+        if self.config.streams_per_modality:
+            served = {modality: (modality,) for modality in self.reference.modalities}
+        for name, modalities in served.items():
+            graph = export_graph(self.reference.network, modalities[0])
+            yield name, modalities, Converted(graph, bytes_per_image(graph), bundles.MAX_BATCH)
+
+    def store(self, folder: Path, dataset: Dataset | None) -> None:
+        shutil.copyfile(self.reference.weights, folder / bundles.WEIGHTS)
+        if self.run and dataset and dataset.root.resolve() == data_of(self.run).resolve():
+            _store_calibration(self.reference, validation_samples(self.run, dataset), folder, "The run held out")
+        if fingerprints := training_fingerprints(self.reference.folder, dataset):
+            save_fingerprints(fingerprints, folder)
+
+
+class _ImportedSource(_Source):
+    format = bundles.FORMAT
+    reference: ImportedModel
+
+    def __init__(self, model: ImportedModel, bundle: Bundle | None = None) -> None:
+        self.config, self.reference, self.bundle = model.config, model, bundle
+
+    def graphs(self, probes: Probes, precision: Precision) -> Iterator[tuple[str, tuple[Modality, ...], Converted]]:
+        yield _SHARED_GRAPH, self.reference.modalities, self.reference.convert(probes, precision)
+
+    def store(self, folder: Path, dataset: Dataset | None) -> None:
+        (folder / bundles.SOURCE).write_bytes(self.reference.serialised)
+        if dataset:  # its training split may be what the model was trained on
+            logger.info(f"Setting the threshold on the test people of {dataset.root}, who have to be new to the model.")
+            _store_calibration(self.reference, samples_of(dataset.protocols), folder, "The test split has")
+        elif self.bundle is None:
+            logger.warning("Without --data, the bundle has no threshold. Set one with: reid-fast gallery calibrate")
+
+
+def _open_source(model: Path, given: ImportOptions) -> _Source:
+    if model.is_file():
+        return _ImportedSource(ImportedModel.from_file(model, given))
+    if not model.exists():
+        raise ReidError(f"There is no file or folder {model}. Give a run, a bundle or an ONNX file.")
+    bundle = Bundle.open(model) if bundles.is_bundle(model) else None
+    if bundle and bundle.manifest.is_imported:
+        return _ImportedSource(ImportedModel.from_bundle(bundle), bundle)
+    return _TrainedSource(Trained.open(model))
+
+
+def _dataset(source: _Source, options: Options) -> Dataset | None:
     data = options.data
     if data is None and source.run:
         data = data_of(source.run) if data_of(source.run).exists() else None
@@ -68,13 +149,14 @@ def _dataset(source: Trained, options: Options) -> Dataset | None:
             logger.warning(f"The run's data is no longer at {data_of(source.run)}, so its images cannot be used.")
     if data is None and options.precision == "int8":
         raise ReidError("int8 is calibrated on training images, and there are none at hand. Give them as --data.")
-    return read_dataset(data, source.trial) if data else None
+    return read_dataset(data, source.reference.trial) if data else None
 
 
 def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
-    """Build `out` from a run or from another bundle's weights, and return the checks that it passed."""
+    """Build `out` from a run, an ONNX file or another bundle's weights, and return the checks that it passed."""
     _refuse_to_overwrite(out, model, options)
-    backend, source, precision = choose(options.backend).name, Trained.open(model), options.precision
+    source, precision = _open_source(model, options.imported), options.precision
+    backend = choose(options.backend, backends_for(options.backend, isinstance(source, _ImportedSource))).name
     dataset = _dataset(source, options)
     with staged(out, options.overwrite) as draft:
         draft.mkdir()
@@ -93,63 +175,52 @@ def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
     return checks
 
 
-def _write(folder: Path, source: Trained, dataset: Dataset | None, options: Options) -> dict[str, Probes]:
+def _write(folder: Path, source: _Source, dataset: Dataset | None, options: Options) -> dict[str, Probes]:
     """All but the report. Gives the probes to check it on."""
-    reference, int8 = source.reference("cpu"), options.precision == "int8"
-    network = reference.network
-    probe_sets = {"generated": generated_probes(reference, extremes=not int8)}
+    reference, precision = source.reference, options.precision
+    probe_sets = {"generated": generated_probes(reference, extremes=precision != "int8")}
     if dataset:
         probe_sets["data set"] = real_probes(reference, dataset)
     range_probes = [probe_sets["generated"]]
     if dataset:
-        range_probes.append(calibration_probes(reference, dataset) if int8 else probe_sets["data set"])
-    writer = GraphWriter(folder, options.precision, range_probes)
+        range_probes.append(calibration_probes(reference, dataset) if precision == "int8" else probe_sets["data set"])
+    writer = GraphWriter(folder, precision, range_probes, skips_narrow_layers=isinstance(source, _ImportedSource))
 
     graphs, max_batch = [], options.max_batch
-    for name, modalities in _graph_names(source).items():
-        graph = export_graph(network, modalities[0])
-        need = bytes_per_image(graph) / 2**20
+    for name, modalities, converted in source.graphs(probe_sets["generated"], precision):
+        need = converted.bytes_per_image / 2**20
         if need > options.memory:
             raise ReidError(f"One image needs about {need:.0f} MB, which is over the budget. Raise --memory.")
-        max_batch = min(max_batch, int(options.memory / need))
-        graphs.append(writer.write(graph, name, modalities))
+        max_batch = min(max_batch, converted.max_batch)
+        if (affordable := int(options.memory / need)) < max_batch:
+            logger.info(f"Batches are split at {affordable} images, to stay within {options.memory} MB.")
+            max_batch = affordable
+        graphs.append(writer.write(converted.graph, name, modalities))
         for modality in modalities if options.deepstream else ():
             probes = probe_sets["generated"].only([modality])
-            deepstream.write_deepstream(graph, graphs[-1], options.precision, probes, max_batch, folder)
-    if max_batch < options.max_batch:
-        logger.info(f"Batches are split at {max_batch} images, to stay within {options.memory} MB.")
+            deepstream.write_deepstream(converted.graph, graphs[-1], precision, probes, max_batch, folder)
 
-    shutil.copyfile(source.weights, folder / bundles.WEIGHTS)
     probe_sets["generated"].save(folder / bundles.PROBES)
-    if source.run and dataset and dataset.root.resolve() == data_of(source.run).resolve():
-        _store_calibration(reference, validation_samples(source.run, dataset), folder)
-    elif source.bundle and bundles.CALIBRATION in source.bundle.manifest.files:
+    if source.bundle and bundles.CALIBRATION in source.bundle.manifest.files:
         shutil.copyfile(source.bundle.file(bundles.CALIBRATION), folder / bundles.CALIBRATION)
-    if fingerprints := training_fingerprints(reference.folder, dataset):
-        save_fingerprints(fingerprints, folder)
+    source.store(folder, dataset)
     if kernels := compiled_kernels():
         shutil.copytree(kernels, folder / bundles.KERNELS)
     paths = [*folder.glob("*.*"), *folder.glob(f"{bundles.KERNELS}/*")]
     files = {path.relative_to(folder).as_posix(): File(path.stat().st_size, sha256(path)) for path in sorted(paths)}
     manifest = Manifest(
-        bundles.FORMAT, source.config, source.trial, network.dimension, options.precision, max_batch, graphs, files
+        source.format, source.config, reference.trial, reference.dimension, precision, max_batch, graphs, files
     )
     write_record(folder / bundles.MANIFEST, manifest)
     return probe_sets
 
 
-def _graph_names(source: Trained) -> dict[str, tuple[Modality, ...]]:
-    """The graphs to export, each with the modalities that it serves."""
-    if source.config.streams_per_modality:
-        return {modality: (modality,) for modality in source.modalities}
-    return {_SHARED_GRAPH: source.modalities}
-
-
-def _store_calibration(reference: Embedder, held_out: list[Sample], folder: Path) -> None:
+def _store_calibration(reference: Embedder, held_out: Sequence[Sample], folder: Path, origin: str) -> None:
+    """`origin` begins the warning that there are too few people."""
     try:
         calibration = calibrate(reference, held_out, DEFAULT_RATE)
     except ReidError:
-        logger.warning("The run held out too few people to set a threshold. Set one with: reid-fast gallery calibrate")
+        logger.warning(f"{origin} too few people to set a threshold. Set one with: reid-fast gallery calibrate")
     else:
         (folder / bundles.CALIBRATION).write_bytes(msgspec.json.encode(calibration))
 

@@ -9,12 +9,15 @@ import msgspec
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import read_record, sha256
 from reid_fast.core.types import Modality
+from reid_fast.formats.imported import ImportedConfig
 from reid_fast.formats.networks import ModelConfig
 
-FORMAT = 1
+FORMAT = 2  # which added imported models
+TRAINED_FORMAT = 1  # all that a run's bundle needs, so that earlier releases open it too
 MANIFEST = "manifest.json"
 REPORT = "parity.json"
 WEIGHTS = "weights.safetensors"
+SOURCE = "source.onnx"  # in place of WEIGHTS, for an imported model
 PROBES = "probes.safetensors"
 CALIBRATION = "calibration.json"
 KERNELS = "kernels"
@@ -24,7 +27,7 @@ MAX_BATCH = 1024
 Precision = Literal["fp32", "fp16", "int8"]
 FileName = Annotated[str, msgspec.Meta(pattern=rf"^({KERNELS}/)?\w[\w.]*$")]
 
-_REMEDY = "Copy the bundle again, or build it again from its run."
+_REMEDY = "Copy the bundle again, or build it again."
 
 
 class File(msgspec.Struct, frozen=True):
@@ -52,13 +55,29 @@ class Graph(msgspec.Struct, frozen=True):
 
 class Manifest(msgspec.Struct, frozen=True):
     format: int
-    model: ModelConfig
+    model: ModelConfig | ImportedConfig
     trial: int
     dimension: int
     precision: Precision
     max_batch: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH)]
     graphs: list[Graph]
     files: dict[FileName, File]
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether the model came as an ONNX file, and so has no PyTorch network."""
+        return isinstance(self.model, ImportedConfig)
+
+    @property
+    def weights(self) -> str:
+        """The file that the bundle was built from, and can be built from again."""
+        return SOURCE if self.is_imported else WEIGHTS
+
+    @property
+    def checksum(self) -> str:
+        """What galleries are tied to. An imported model's embeddings depend on its preprocessing as well."""
+        of_weights = self.files[self.weights].sha256
+        return self.model.checksum(of_weights) if isinstance(self.model, ImportedConfig) else of_weights
 
 
 @dataclass(frozen=True)
@@ -71,6 +90,7 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: Path, modality: Modality | None = None) -> "Bundle":
+        refuse_onnx_file(folder)
         if not folder.is_dir():
             raise ReidError(f"There is no folder {folder}. Give the folder that build wrote.")
         if not (folder / MANIFEST).is_file():
@@ -95,7 +115,18 @@ class Bundle:
     @property
     def needed_files(self) -> list[str]:
         extras = [name for name in self.manifest.files if name.startswith((f"{KERNELS}/", CALIBRATION))]
-        return list(dict.fromkeys([*(f for g in self.graphs for f in (g.file, g.cpu_file)), WEIGHTS, PROBES, *extras]))
+        graphs = [file for graph in self.graphs for file in (graph.file, graph.cpu_file)]
+        return list(dict.fromkeys([*graphs, self.manifest.weights, PROBES, *extras]))
+
+    @property
+    def network_config(self) -> ModelConfig:
+        """The settings of its PyTorch network, for whatever needs that."""
+        if isinstance(self.manifest.model, ImportedConfig):
+            raise ReidError(
+                f"{self.folder} was built from an ONNX file, and has no PyTorch network to explain, fine-tune or run "
+                "on the cuda back end. Run it on tensorrt or cpu, or train a network from it with --teacher."
+            )
+        return self.manifest.model
 
     def file(self, name: str) -> Path:
         """The path of one of its files, once that has matched its checksum."""
@@ -103,6 +134,12 @@ class Bundle:
         if name not in self.manifest.files or sha256(path) != self.manifest.files[name].sha256:
             raise ReidError(f"{self.folder} is damaged: {name} does not match its checksum. {_REMEDY}")
         return path
+
+
+def refuse_onnx_file(path: Path) -> None:
+    """Where a run or a bundle is expected."""
+    if path.suffix.lower() == ".onnx" and path.is_file():
+        raise ReidError(f"{path} is an ONNX file. Make a bundle of it first: reid-fast build {path} --preset NAME")
 
 
 def is_bundle(folder: Path) -> bool:

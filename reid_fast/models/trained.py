@@ -13,7 +13,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.files import sha256
 from reid_fast.core.types import Codes, Modality, Pixels, Vectors
 from reid_fast.embedder import Embedder, diverged
-from reid_fast.formats.bundle import WEIGHTS, Bundle, is_bundle
+from reid_fast.formats.bundle import WEIGHTS, Bundle, is_bundle, refuse_onnx_file
 from reid_fast.formats.networks import ModelConfig
 from reid_fast.formats.run import Run
 from reid_fast.models.devices import exact_float32
@@ -90,10 +90,11 @@ class Trained:
         Args:
             folder: A finished run, or a bundle.
         """
+        refuse_onnx_file(folder)
         if is_bundle(folder):
             bundle = Bundle.open(folder)
             return cls(
-                bundle.manifest.model, bundle.file(WEIGHTS), bundle.modalities, bundle.manifest.trial, bundle=bundle
+                bundle.network_config, bundle.file(WEIGHTS), bundle.modalities, bundle.manifest.trial, bundle=bundle
             )
         run = Run.open(folder)
         return cls(run.recipe.model, run.weights, tuple(run.record.modalities), run.recipe.trial, run)

@@ -10,7 +10,7 @@ import msgspec
 from reid_fast.formats.bundle import Bundle
 from reid_fast.runtime.backends import BACKENDS, BackendName, choose
 from reid_fast.runtime.contest import Latency, measure_latency
-from reid_fast.runtime.load import build_engine
+from reid_fast.runtime.load import backends_for, build_engine
 from reid_fast.runtime.parity import Parity, stored_probes
 
 _PACKAGES = ("reid-fast", "numpy", "onnxruntime", "openvino", "tensorrt", "cuda-bindings", "pycuda", "torch", "triton")
@@ -36,8 +36,9 @@ def check_bundle(bundle: Bundle, backend: BackendName, batches: Sequence[int], s
     """Raises at the first thing that fails."""
     for name in bundle.needed_files:
         bundle.file(name)
-    chosen = choose(backend).name
-    faster = takewhile(lambda name: name != chosen, BACKENDS) if backend == "auto" else ()
+    able = backends_for(backend, bundle.manifest.is_imported)
+    chosen = choose(backend, able).name
+    faster = takewhile(lambda name: name != chosen, able) if backend == "auto" else ()
     notes = [f"The {name} back end cannot run here: {BACKENDS[name].why_missing()}" for name in faster]
     engine, parity, tried = build_engine(bundle, chosen, stored_probes(bundle), rebuild=False)
     with engine:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from reid_fast.core.types import Codes, Color, Modality, Pixels, Rects, Vectors, modality_codes
 from reid_fast.data.frames import DeviceFrame, Frame
 from reid_fast.embedder import Embedder
-from reid_fast.formats.bundle import CALIBRATION, EMBEDDINGS, IMAGES, MODALITY, WEIGHTS, Bundle, Graph, Precision
+from reid_fast.formats.bundle import CALIBRATION, EMBEDDINGS, IMAGES, MODALITY, Bundle, Graph, Precision
 from reid_fast.formats.calibration import Calibration
 from reid_fast.runtime.parity import require_crop_parity, require_parity, stored_probes
 
@@ -100,6 +100,8 @@ class Engine(Embedder):
         super().__init__(manifest.model.size, manifest.dimension, bundle.modalities, manifest.max_batch)
         self.backend, self.folder, self.trial = backend, bundle.folder, manifest.trial
         self.precision: Precision = precision or manifest.precision
+        if manifest.is_imported:
+            self._how_to_add_a_modality = "build its ONNX file with --modality visible --modality infrared"
         self._bundle, self._open_runner, self._verify = bundle, open_runner, verify
         self._runners: dict[Graph, Runner] = {}
         self._opening = threading.RLock()
@@ -108,7 +110,7 @@ class Engine(Embedder):
 
     @property
     def checksum(self) -> str:
-        return self._bundle.manifest.files[WEIGHTS].sha256
+        return self._bundle.manifest.checksum
 
     def calibration(self) -> Calibration | None:
         if CALIBRATION not in self._bundle.manifest.files:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality
 from reid_fast.embedder import Embedder
-from reid_fast.formats.bundle import Bundle, is_bundle
+from reid_fast.formats.bundle import Bundle, is_bundle, refuse_onnx_file
 from reid_fast.runtime.backends import BACKENDS, BackendName, choose
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.parity import Parity, Probes, require_crop_parity, require_parity
@@ -39,6 +39,7 @@ def load(
         ReidError: With the cause and the remedy, if the folder is damaged or the back end cannot run here.
     """
     folder = Path(path)
+    refuse_onnx_file(folder)
     if not folder.is_dir():
         raise ReidError(f"There is no folder {folder}. Give the folder of a run or of a bundle.")
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
@@ -60,9 +61,25 @@ def _open_reference(run: Path, backend: BackendName, modality: Modality | None) 
     return Trained.open(run).reference(choose(backend, among=["cuda", "cpu"]).name, modality)
 
 
+def backends_for(name: BackendName, is_imported: bool) -> list[BackendName]:
+    """Those that can run a model, fastest first. Raises if `name` is a back end and not among them.
+
+    Args:
+        name: What the user asked for.
+        is_imported: Whether the model came as an ONNX file.
+    """
+    able = [each for each, backend in BACKENDS.items() if backend.runs_any_onnx or not is_imported]
+    if name in BACKENDS and name not in able:
+        raise ReidError(
+            f"The {name} back end runs PyTorch networks, and this model came as an ONNX file. "
+            f"Choose {' or '.join(able)}."
+        )
+    return able
+
+
 def _open_engine(bundle: Bundle, name: BackendName, threads: int | None) -> Engine:
     """Never builds. `auto` passes over a back end that has no engine for this bundle yet."""
-    remaining = list(BACKENDS)
+    remaining = backends_for(name, bundle.manifest.is_imported)
     while True:
         backend = choose(name, among=remaining)
         remaining = remaining[remaining.index(backend.name) + 1 :]
@@ -86,7 +103,7 @@ class Built(NamedTuple):
 
 def build_engine(bundle: Bundle, name: BackendName, probe_sets: dict[str, Probes], rebuild: bool = True) -> Built:
     """Make the engine and check it. Without `rebuild`, a sound engine or an earlier choice is kept."""
-    backend = choose(name)
+    backend = choose(name, backends_for(name, bundle.manifest.is_imported))
     notes = [note for graph in bundle.graphs for note in backend.prepare(bundle, graph, probe_sets, rebuild)]
     open_runner = backend.opener(bundle, threads=None)
     engine = Engine(bundle, backend.name, open_runner, verify=False, precision=backend.precision_of(bundle))

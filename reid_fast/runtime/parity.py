@@ -110,7 +110,8 @@ def _required(result: Parity, precision: Precision) -> Parity:
         raise ReidError(
             f"Parity failed for {result}. {precision} needs a lowest cosine of {limit.min_cosine}, a mean of "
             f"{limit.mean_cosine} and a distance error within {limit.distance_error:.1%}. {_REMEDIES[precision]}, "
-            "or train for longer: a barely trained model puts all images too close together to keep them apart."
+            "or train for longer: a barely trained model puts all images too close together to keep them apart. "
+            "So does an imported one with the wrong --preset or --scale."
         )
     return result
 

@@ -14,6 +14,7 @@ from reid_fast.data.dataset import Sample
 from reid_fast.data.folders import MODALITY_FOLDERS
 from reid_fast.evaluation.protocols import embed_samples
 from reid_fast.evaluation.search import labelled_by_folder
+from reid_fast.formats.bundle import Bundle, is_bundle
 from reid_fast.runtime.load import load
 
 _TEMPERATURE = 0.2
@@ -39,6 +40,12 @@ def unlabelled_samples(folder: Path, modalities: Sequence[Modality], data: Path)
             raise ReidError(f"{path} is {label}, and no labelled image is. Take it out of {folder}.")
         samples.append(Sample(path, identity="", modality=label or modalities[0], camera=0))
     return samples
+
+
+def imported_teacher(teacher: Path) -> Bundle | None:
+    """The teacher's bundle if that was built from an ONNX file, and so has no run or PyTorch network behind it."""
+    bundle = Bundle.open(teacher) if is_bundle(teacher) else None
+    return bundle if bundle and bundle.manifest.is_imported else None
 
 
 def teacher_vectors(teacher: Path, samples: Sequence[Sample]) -> Vectors:

@@ -20,7 +20,7 @@ from reid_fast.models.network import Network
 from reid_fast.models.registry import load_network
 from reid_fast.models.trained import Trained
 from reid_fast.training.batches import PairSampler
-from reid_fast.training.distillation import teacher_vectors, unlabelled_samples
+from reid_fast.training.distillation import imported_teacher, teacher_vectors, unlabelled_samples
 from reid_fast.training.memory import plan_memory
 from reid_fast.training.trainer import Trainer
 
@@ -52,7 +52,10 @@ class TrainingInputs:
         unlabelled = []
         if extra.teacher and not recipe.model.learns_from_teacher:
             raise ReidError("Only the edge network learns from a teacher. Add --recipe edge.")
-        for folder in filter(None, (extra.teacher, extra.finetune)):
+        imported = imported_teacher(Path(extra.teacher)) if extra.teacher else None
+        if imported:  # whom it was trained on is not known
+            listing.append(imported.manifest.checksum)
+        for folder in filter(None, (None if imported else extra.teacher, extra.finetune)):
             earlier = Trained.open(Path(folder))
             _refuse_leak(earlier, recipe, dataset, validation)
             listing.append(sha256(earlier.weights))

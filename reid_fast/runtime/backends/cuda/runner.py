@@ -33,7 +33,7 @@ class _Recording(NamedTuple):
 
 def fold_bundle(bundle: Bundle, graph: Graph) -> Folded:
     """The graph's network in fp32 or fp16. A stage stays in fp32 if any of its operations has to."""
-    network = fold(load_network(bundle.manifest.model, graph.modalities, bundle.file(WEIGHTS)), graph.modalities[0])
+    network = fold(load_network(bundle.network_config, graph.modalities, bundle.file(WEIGHTS)), graph.modalities[0])
     if bundle.manifest.precision != "fp32":
         network.to_fp16(except_stages=graph.fp32_stages)
     return network.to(memory_format=torch.channels_last)
