@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from reid_fast import Detector, ReidError
-from reid_fast.onboard.detection import detector as detector_module
+from reid_fast.onboard.detection import exported
 from reid_fast.onboard.detection.families import FAMILIES
 from reid_fast.onboard.detection.mot import MotFile
 from tests.doubles import constant_detector
@@ -124,7 +124,7 @@ def networks(monkeypatch):
     """The networks that detectors make, each with its `comparison` and its `last_inputs`."""
     made = []
 
-    class Watched(detector_module.OnnxNetwork):
+    class Watched(exported.OnnxNetwork):
         def __init__(self, model, example, backend, agree, threads):
             super().__init__(model, example, backend, agree, threads)
             self.comparison = agree
@@ -134,7 +134,7 @@ def networks(monkeypatch):
             self.last_inputs = inputs
             return super().run(inputs)
 
-    monkeypatch.setattr(detector_module, "OnnxNetwork", Watched)
+    monkeypatch.setattr(exported, "OnnxNetwork", Watched)
     return made
 
 

@@ -3,6 +3,20 @@
 import msgspec
 
 METADATA_KEY = "reid-fast"
+# What models and data sets call the class for people.
+PERSON_NAMES = {
+    "person",
+    "persons",
+    "people",
+    "pedestrian",
+    "pedestrians",
+    "human",
+    "humans",
+    "man",
+    "woman",
+    "boy",
+    "girl",
+}
 
 
 class DetectorSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,8 +1,8 @@
-"""Somebody else's ONNX network, such as a detector, run at one size on any back end."""
+"""A detector's ONNX network, run at one size on any back end."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -12,8 +12,11 @@ from google.protobuf.message import DecodeError
 
 from reid_fast.core.errors import ReidError
 from reid_fast.runtime.backends import BACKENDS, BackendName, choose
+from reid_fast.runtime.backends.base import Backend
+from reid_fast.runtime.cache import short_hash
 from reid_fast.runtime.contest import hold_contest, winner
 from reid_fast.runtime.engine import Session, Tensors
+from reid_fast.runtime.int8 import with_signed_activations
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +24,6 @@ logger = logging.getLogger(__name__)
 Agree = Callable[[Tensors, Tensors], bool | None]
 
 INPUTS_TO_COMPARE = 16
-_CONTEST = "session"
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -36,6 +38,15 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     return model
 
 
+def backend_for_onnx(name: BackendName) -> Backend:
+    """`cuda` runs re-identification networks only, and stands for `auto` here."""
+    able = [backend.name for backend in BACKENDS.values() if backend.runs_any_onnx]
+    chosen = choose(name if name in able else "auto", among=able)
+    if name == "cuda" and not chosen.uses_gpu:
+        logger.warning("The detector runs on the CPU. Install TensorRT to run it on the GPU.")
+    return chosen
+
+
 class OnnxNetwork:
     """A back end may offer faster sessions than the exact one, as TensorRT does in fp16. Only real pictures can show
     whether those find the same people. So the exact session runs until it has seen people in enough inputs, all are
@@ -44,30 +55,46 @@ class OnnxNetwork:
     Args:
         model: The network. Its inputs are fixed to the shapes of `example`, in place.
         example: An array for each input, by name.
-        backend: Where to run it. `cuda` runs this project's own networks only, and stands for `auto` here.
+        backend: Where to run it.
         agree: Compares two sessions' outputs for one input.
         threads: The most CPU threads to compute with. By default, every core that the process may use.
+        int8: The same network with unsigned int8 activations, as a further candidate. It is changed like `model`.
+        probes: Inputs that show people. With them, the sessions are compared at once.
     """
 
     def __init__(
-        self, model: onnx.ModelProto, example: Tensors, backend: BackendName, agree: Agree, threads: int | None = None
+        self,
+        model: onnx.ModelProto,
+        example: Tensors,
+        backend: BackendName,
+        agree: Agree,
+        threads: int | None = None,
+        int8: onnx.ModelProto | None = None,
+        probes: Iterable[Tensors] = (),
     ) -> None:
         _fix_input_shapes(model, example)
-        able = [name for name, candidate in BACKENDS.items() if candidate.runs_any_onnx]
-        chosen = choose(backend if backend in able else "auto", among=able)
-        if backend == "cuda" and not chosen.uses_gpu:
-            logger.warning("The detector runs on the CPU. Install TensorRT to run it on the GPU.")
+        chosen = backend_for_onnx(backend)
         self._openers, self._winners = chosen.sessions(model, threads)
+        self._contest = "session"
+        if int8:
+            _fix_input_shapes(int8, example)
+            openers = chosen.sessions(with_signed_activations(int8) if chosen.uses_gpu else int8, threads).openers
+            self._openers["int8"] = next(iter(openers.values()))
+            self._contest = short_hash(int8.SerializeToString())
         self._exact, self._agree = next(iter(self._openers)), agree
         self._with_people: list[tuple[Tensors, Tensors]] = []  # inputs, and the exact outputs for them
 
-        remembered = self._winners.get(_CONTEST)
+        remembered = self._winners.get(self._contest)
         self._in_use = remembered if remembered in self._openers else self._exact
         self._sessions = {self._in_use: self._openers[self._in_use]()}
         if remembered is None:
             self._open_rivals()
         for session in self._sessions.values():  # whatever is slow the first time happens before the first frame
             session.run(example)
+        if len(self._sessions) > 1:
+            self._with_people = [(probe, _copy(self._sessions[self._exact].run(probe))) for probe in probes]
+            if self._with_people:
+                self._decide()
 
     def _open_rivals(self) -> None:
         for name in list(self._openers)[1:]:
@@ -75,8 +102,9 @@ class OnnxNetwork:
                 self._sessions[name] = self._openers[name]()
             except ReidError as error:
                 logger.warning(f"The detector's {name} graph is not used: {error}")
-                self._keep(self._exact)
-                return
+        all_rivals_failed = len(self._openers) > 1 and len(self._sessions) == 1
+        if all_rivals_failed:
+            self._keep(self._exact)
 
     def run(self, inputs: Tensors) -> Tensors:
         """The outputs by name, for inputs of the example's shapes."""
@@ -112,7 +140,7 @@ class OnnxNetwork:
         kept = self._sessions.pop(name, None) or self._openers[name]()
         self.close()
         self._sessions, self._in_use, self._with_people = {name: kept}, name, []
-        self._winners.remember(_CONTEST, name)
+        self._winners.remember(self._contest, name)
 
     def close(self) -> None:
         for session in self._sessions.values():

@@ -1,5 +1,6 @@
 """Scored boxes around people, and the two things done with any of them: suppression and comparison."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from reid_fast.core.types import Boxes
 
+MIN_SCORE = 0.1
 MAX_DETECTIONS = 1000
 _SAME_PERSON_IOU = 0.6
 
@@ -25,6 +27,10 @@ class Detections(NamedTuple):
 
     def select(self, rows: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "Detections":
         return Detections(self.boxes[rows], self.scores[rows])
+
+    @staticmethod
+    def joined(parts: Sequence["Detections"]) -> "Detections":
+        return Detections(np.vstack([part.boxes for part in parts]), np.hstack([part.scores for part in parts]))
 
 
 def suppress(found: Detections) -> Detections:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from reid_fast.core.errors import ReidError
+from reid_fast.formats.detector import PERSON_NAMES
 from reid_fast.onboard.detection import decoders
 from reid_fast.onboard.detection.decoders import Candidates, Decoder, Outputs, WrongLayoutError, grid_strides
 from reid_fast.onboard.detection.graph import SIZE_INPUT, Graph
 
 Shape = tuple[int, ...]
 
-_PERSON_NAMES = {"person", "persons", "people", "pedestrian", "pedestrians", "human", "man", "woman", "boy", "girl"}
 # Without names, the number of classes tells: a single class, COCO's 80, or COCO's own ids, which start at 1.
 _PERSON_BY_CLASS_COUNT = {1: 0, 80: 0, 91: 1}
 _BYTETRACK_SIZES = ((608, 1088), (800, 1440), (896, 1600))
@@ -222,7 +222,7 @@ def find_person_classes(graph: Graph, candidates: Candidates, chosen: int | None
     elif graph.settings:
         classes = [graph.settings.person]
     elif graph.class_names:
-        classes = [number for number, name in graph.class_names.items() if name.strip().lower() in _PERSON_NAMES]
+        classes = [number for number, name in graph.class_names.items() if name.strip().lower() in PERSON_NAMES]
     elif count is None:
         classes = [0]
     else:
