@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -132,7 +131,7 @@ def test_a_stage_with_fp32_operations_gets_no_plugin(bundles):
 
 @pytest.mark.parametrize("kernel", ["nca_theta", "nca_gather", "mda", "resize_concat", "resize_add2"])
 def test_an_aligned_kernel_loads_several_values_at_once(kernel):
-    def wide_loads(name):
-        return re.findall(r"ld\.global[.\w]*\.(?:v[24]\.b32|b32|b64)\b", (compiled_kernels() / name).read_text())
+    def loads_of_one_value(name):
+        return (compiled_kernels() / f"{name}.sm_87.ptx").read_text().count("ld.global.b16")
 
-    assert len(wide_loads(f"{kernel}_fp16_aligned.sm_87.ptx")) > len(wide_loads(f"{kernel}_fp16.sm_87.ptx"))
+    assert loads_of_one_value(f"{kernel}_fp16_aligned") < loads_of_one_value(f"{kernel}_fp16")

@@ -48,22 +48,22 @@ def ready(folder, backend):
 @each_network
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_an_engine_agrees_with_its_run_at_any_batch_from_any_thread(made, paths, backend, precision, network):
+def test_an_engine_agrees_with_its_run_at_any_batch_from_any_thread(made, data, backend, precision, network):
     engine, reference = (
         ready(made.bundle(network, precision), backend),
         reid_fast.load(made.source(network, precision), "cpu"),
     )
     assert (engine.backend, reference.backend, engine.max_batch) == (backend, "pytorch", 8)
     modalities = ["visible", "infrared", "infrared"] * 7
+    paths = [sorted((data / "train" / modality).rglob("*.png"))[row] for row, modality in enumerate(modalities)]
     expected = reference.embed(paths, modalities)
+    lowest_cosine = {"fp32": 0.9999, "fp16": 0.999, "int8": 0.97}[precision]
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda n: engine.embed(paths[:n], modalities[:n]), [21, 1, 3, 8, 9, 2]))
     for vectors in results:
         assert vectors.dtype == np.float32
         assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
-        assert (vectors * expected[: len(vectors)]).sum(axis=1).min() >= {"fp32": 0.9999, "fp16": 0.999, "int8": 0.97}[
-            precision
-        ]
+        assert (vectors * expected[: len(vectors)]).sum(axis=1).min() >= lowest_cosine
 
 
 def test_every_form_of_input_gives_the_same_rows(model, paths):
