@@ -108,8 +108,37 @@ def test_a_name_held_on_weak_evidence_outlasts_one_bad_frame_and_returns_after_c
     assert video.names(STRANGER) == video.names(weak) == ["ann"]
     assert video.show(STRANGER, frames=15, occlusion=0.9)[0][::3] == (None, "hidden")
     assert video.names(weak, frames=2) == ["ann"]
-    video.show(frames=110)
+    video.show(frames=610)
     assert video.names(weak, continuous=False) == video.names(weak, frames=5) == [None]
+
+
+def test_a_name_is_regained_by_a_view_that_was_seen_while_it_was_held(gallery):
+    video, side = Video(gallery), like(ANN, 0.6)
+    video.drift(1, 0.6)
+    video.drift(0.6, 1)
+    video.show(frames=300)
+    assert video.names(side, continuous=False) == [None]
+    assert video.names(side) == ["ann"]
+    unseen_side = like(ANN, 0.6, apart=10)
+    assert video.names(unseen_side, continuous=False) == video.names(unseen_side, frames=20) == [None]
+
+
+@pytest.mark.parametrize(("seen_beside", "name"), [(True, None), (False, "ann")])
+def test_a_name_is_not_regained_by_someone_who_was_seen_beside_its_holder(gallery, seen_beside, name):
+    video, lookalike, crowd = Video(gallery), like(ANN, 0.87), AXES[20:30]
+    assert video.names(ANN, lookalike if seen_beside else None, *crowd, frames=10)[0] == "ann"
+    video.show(frames=10)
+    video.show(lookalike, None, *crowd, continuous=False)
+    assert video.names(lookalike, None, *crowd, frames=5)[0] == name
+
+
+@pytest.mark.parametrize(("frames_missed", "name"), [(2, "ann"), (10, None)])
+def test_a_box_that_flickers_keeps_its_name(gallery, frames_missed, name):
+    video = Video(gallery)
+    video.show(ANN, frames=5)
+    video.show(frames=frames_missed)
+    assert video.names(ANN, continuous=False) == [name]
+    assert video.names(ANN) == ["ann"]
 
 
 def test_names_follow_two_people_whose_tracks_are_swapped(gallery):

@@ -106,8 +106,7 @@ class Snapshot:
             step = 1 + self.counts[enrolled].sum() // _NOVELTY_SAMPLE
             sample = np.concatenate([tile.columns.T[::step] for tile in self._tiles[enrolled]])
             self._enrolled_novelty[enrolled] = float(self.novelty(sample, enrolled).mean())
-        novelty = (query_novelty + 2 * self._enrolled_novelty[enrolled]) / 3
-        return min(max(1 - novelty / _MAX_NOVELTY, 0), 1)
+        return caution_for((query_novelty + 2 * self._enrolled_novelty[enrolled]) / 3)
 
     def search(self, queries: Vectors, modality: Modality, k: int) -> list[list[Match]]:
         """The best `k` people for each query. Accepted matches come first, as each modality has its own threshold."""
@@ -126,6 +125,11 @@ class Snapshot:
                     reason = _refusal(score, threshold, caution)
                     matches.append(Match(self.names[person], score, reason is None, reason))
         return [_best_of_each(matches)[:k] for matches in found]
+
+
+def caution_for(novelty: float) -> float:
+    """The share of a calibrated distance that is safe for pictures of this novelty."""
+    return min(max(1 - novelty / _MAX_NOVELTY, 0), 1)
 
 
 def _refusal(score: float, threshold: Threshold | None, caution: float) -> str | None:

@@ -1,9 +1,11 @@
-"""What naming learns from the video itself: how alike its strangers are, and whether a track still shows one person.
+"""What naming learns from the video itself: how alike its strangers are, and how each track's person looks.
 
 Distances are cosine distances: one minus the score.
 """
 
 import math
+from collections import deque
+from itertools import chain
 
 import numpy as np
 
@@ -20,6 +22,10 @@ _STEPS_AVERAGED = 10
 _SMALLEST_STEP = 0.05  # of the distance between strangers: someone who stood still may start to move
 _JUMP = 0.85  # of the geometric mean of a track's usual step and the distance between strangers
 _MISFITS_FOR_A_BREAK = 2
+
+_VIEW_SECONDS, _MAX_VIEWS = 0.3, 24  # how often a named track's look is sampled, and how many are kept
+_NEW_VIEW = 0.1  # a look is kept if it lies this share of the distance between strangers from every view
+_BYSTANDER_SECONDS, _BYSTANDER_SAMPLES = 0.9, 30  # likewise, for the looks of everyone else in the frame
 
 
 class Scene:
@@ -86,6 +92,10 @@ class Look:
             return stranger_distance
         return _JUMP * math.sqrt(max(self._step, _SMALLEST_STEP * stranger_distance) * stranger_distance)
 
+    def is_within(self, vector: Vectors | None, distance: float) -> bool:
+        """Whether there is both a look and a sighting's `vector`, and they are closer than `distance`."""
+        return self.vector is not None and vector is not None and 1 - float(vector @ self.vector) < distance
+
     def check(self, vector: Vectors, is_clear: bool, stranger_distance: float) -> None:
         """Compare a sighting with the look, and count it if it is a misfit."""
         if self.vector is None:
@@ -104,3 +114,37 @@ class Look:
             weight = min(max(by_time, 1 / self.sightings), 0.5)
             vector = (1 - weight) * self.vector + weight * vector
         self.vector, self._time = vector / max(math.sqrt(vector @ vector), 1e-9), time
+
+
+class Views:
+    """How a named person has looked, as from the front and the side, and how the people beside them have."""
+
+    def __init__(self) -> None:
+        self._own: deque[Vectors] = deque(maxlen=_MAX_VIEWS)
+        self._bystanders: deque[list[Vectors]] = deque(maxlen=_BYSTANDER_SAMPLES)  # a frame's looks each
+        self._time = self._bystanders_time = -math.inf  # when each was last sampled
+
+    def is_due(self, time: float) -> bool:
+        """Whether it is time to `add` another frame."""
+        return time - self._time >= _VIEW_SECONDS
+
+    def add(self, look: Vectors, bystanders: list[Vectors], stranger_distance: float, time: float) -> None:
+        """Take in one frame. The look is kept only if it shows something new. The oldest make room."""
+        self._time = time
+        if self.distance(look) > _NEW_VIEW * stranger_distance:
+            self._own.append(look)
+        if time - self._bystanders_time >= _BYSTANDER_SECONDS:
+            self._bystanders.append(bystanders)
+            self._bystanders_time = time
+
+    def distance(self, look: Vectors) -> float:
+        """To the person's closest view."""
+        return _closest(list(self._own), look)
+
+    def bystander_distance(self, look: Vectors) -> float:
+        """To the closest look of anyone who was seen beside them, and so is surely someone else."""
+        return _closest(list(chain.from_iterable(self._bystanders)), look)
+
+
+def _closest(vectors: list[Vectors], look: Vectors) -> float:
+    return 1 - float((np.array(vectors) @ look).max()) if vectors else math.inf

@@ -1,7 +1,8 @@
 """Which tracks may claim a name from the gallery.
 
 A track wins a name on strong evidence, and keeps it on weak evidence for as long as each sighting resembles those
-before it. Distances are cosine distances: one minus the score.
+before it. After a break it regains the name by looking as it did, and unlike anyone who was seen beside it.
+Distances are cosine distances: one minus the score.
 """
 
 import math
@@ -15,19 +16,21 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality, Vectors
 from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery
-from reid_fast.onboard.tracking.evidence import Look, Scene
+from reid_fast.onboard.gallery.snapshot import caution_for
+from reid_fast.onboard.tracking.evidence import Look, Scene, Views
 
 # A track has many tries at a name and then keeps it, so winning one is harder than one picture's match.
 _WIN, _REGAIN = 0.6, 0.8  # distances to the enrolled person, as multiples of the threshold's
 _LOSE = 0.75  # the same distance, as a share of that between strangers
-_MARGIN = 0.8  # a winner's distance, as a share of the next track's and of the next name's
+_MARGIN = 0.8  # a winner's distance, as a share of the next track's, the next name's and the closest bystander's
 _SIGHTINGS_TO_WIN, _SIGHTINGS_TO_REGAIN = 3, 2
-_SIGHTINGS_TO_RESEMBLE = 4  # at most: given more tries, a stranger would come to resemble the look before a break
+_SAME_VIEW = 0.5  # the most by which two looks of one person differ, as a share of the closest strangers' distance
+_GAP_SECONDS = 0.5  # for which a track may lack a box without a break, if it then looks the same
 _MAX_OCCLUSION = 0.3  # of a clear sighting
 _SHRINKAGE = 0.5  # of the minimum height, down to which a named track keeps its name
 _MIN_ASPECT = 1 / 6  # of width to height: a narrower box is a sliver at the frame's edge
 _UNCHECKED_SECONDS = 2.0  # for which a name is shown on boxes that were not embedded
-_MEMORY_SECONDS = 10.0  # for which a name can be regained, and an unseen track is remembered
+_MEMORY_SECONDS = 60.0  # for which a name can be regained, and an unseen track is remembered
 
 
 class Sighting(NamedTuple):
@@ -49,6 +52,13 @@ class Naming(NamedTuple):
     reason: str | None  # why there is no name, in a few fixed words
 
 
+class _Distances(NamedTuple):
+    """The scale of one camera's distances, from its scene where that can tell, and from the calibration."""
+
+    strangers: float  # the median between two people
+    same_view: float  # within which two looks are taken for one person's
+
+
 @dataclass
 class _Claim:
     """A name that a track has won."""
@@ -58,6 +68,7 @@ class _Claim:
     best: float  # the lowest relative distance so far
     confirmed: float  # when a sighting last fitted the look
     look_at_break: Vectors | None = None  # set while the claim is suspended
+    views: Views = field(default_factory=Views)  # in the current modality
 
 
 @dataclass
@@ -72,14 +83,16 @@ class _TrackState:
     def active_claim(self) -> _Claim | None:
         return self.claim if self.claim and self.claim.look_at_break is None else None
 
-    def observe(self, sighting: Sighting, is_clear: bool, stranger_distance: float, time: float) -> None:
-        self.seen = time
+    def observe(self, sighting: Sighting, is_clear: bool, distances: _Distances, time: float) -> None:
         if not sighting.continuous:
-            self.suspend()
+            is_short_gap = time - self.seen <= _GAP_SECONDS
+            if not (is_short_gap and self.look.is_within(sighting.vector, distances.same_view)):
+                self.suspend()
+        self.seen = time
         if sighting.vector is None:
             return
         self.latest = sighting.vector
-        self.look.check(sighting.vector, is_clear, stranger_distance)
+        self.look.check(sighting.vector, is_clear, distances.strangers)
         if self.look.is_broken:
             self.suspend()
         if self.look.misfits:
@@ -148,16 +161,17 @@ class Namer:
         if clear:
             vectors = np.array(clear)
             self._scenes[modality].add(vectors, self._snapshot.novelty(vectors, modality), time)
-        apart = self._stranger_distance(modality)
+        distances = self._distances(modality)
         for track, sighting, flaw in zip(tracks, sightings, flaws, strict=True):
-            track.observe(sighting, not flaw, apart, time)
+            track.observe(sighting, not flaw, distances, time)
         if not tracks or not self._snapshot.names:
             return [Naming(None, None, None, "nobody enrolled")] * len(tracks)
 
         comparison = self._compare(tracks, modality)
         for track, scores, relative in zip(tracks, comparison.scores, comparison.relative, strict=True):
-            self._review_claim(track, scores, relative, apart, time)
+            self._review_claim(track, scores, relative, distances, time)
         self._award_names(tracks, comparison.relative, modality, time)
+        _collect_views(tracks, distances.strangers, time)
         return self._namings(tracks, flaws, comparison, time)
 
     def _forget(self, modality: Modality, time: float) -> None:
@@ -167,13 +181,19 @@ class Namer:
             for track in self._tracks.values():
                 track.claim, track.latest = track.active_claim, None
                 track.look.restart()
+                if track.claim:
+                    track.claim.views = Views()
         self._modality = modality
 
-    def _stranger_distance(self, modality: Modality) -> float:
-        """The median distance between two people: in this scene, or else as calibrated."""
-        calibration = self._snapshot.calibration
+    def _distances(self, modality: Modality) -> _Distances:
+        calibration, scene = self._snapshot.calibration, self._scenes[modality]
         pair = calibration.pair(modality, modality) if calibration else None
-        return self._scenes[modality].median_distance or (max(1 - pair.scores[0], 0) if pair else 1)
+        strangers = scene.median_distance or (max(1 - pair.scores[0], 0) if pair else 1)
+        limits = [_SAME_VIEW * scene.closest_distance] if scene.closest_distance else []
+        if calibration and pair:
+            caution = scene.caution(pair, caution_for(scene.novelty))
+            limits.append(_REGAIN * caution * (1 - pair.score_exceeded_by(min(calibration.rate, 0.5))))
+        return _Distances(strangers, min(limits, default=0.0))
 
     def _compare(self, tracks: list[_TrackState], modality: Modality) -> _Comparison:
         snapshot, scene = self._snapshot, self._scenes[modality]
@@ -191,7 +211,7 @@ class Namer:
         return _Comparison(np.maximum.reduce(list(scores.values())), relative, min(cautions))
 
     def _review_claim(
-        self, track: _TrackState, scores: Vectors, relative: Vectors, stranger_distance: float, time: float
+        self, track: _TrackState, scores: Vectors, relative: Vectors, distances: _Distances, time: float
     ) -> None:
         """Reinstate a suspended claim that the evidence supports again, and drop one that it speaks against."""
         claim, look = track.claim, track.look
@@ -204,11 +224,13 @@ class Namer:
         if look.vector is None or look.sightings < _SIGHTINGS_TO_REGAIN:
             return
         # A low score says little in another modality than the one that gave the name.
-        looks_like_a_stranger = claim.modality == self._modality and 1 - scores[person] > _LOSE * stranger_distance
+        looks_like_a_stranger = claim.modality == self._modality and 1 - scores[person] > _LOSE * distances.strangers
         if claim.look_at_break is not None:
-            is_early = look.sightings <= _SIGHTINGS_TO_RESEMBLE
-            looks_as_before = is_early and 1 - look.vector @ claim.look_at_break < look.reach(stranger_distance)
-            if not looks_like_a_stranger and (looks_as_before or relative[person] < _REGAIN):
+            to_earlier = min(1 - float(look.vector @ claim.look_at_break), claim.views.distance(look.vector))
+            is_recognised = to_earlier < distances.same_view or relative[person] < _REGAIN
+            if looks_like_a_stranger or not is_recognised:
+                return
+            if min(to_earlier, 1 - scores[person]) < _MARGIN * claim.views.bystander_distance(look.vector):
                 claim.look_at_break, claim.confirmed = None, time
         elif looks_like_a_stranger:
             track.claim = None
@@ -236,10 +258,12 @@ class Namer:
             close = bid / _MARGIN
             stands_out = np.count_nonzero(bids[row] <= close) == np.count_nonzero(bids[:, person] <= close) == 1
             if stands_out and close < tracks[row].rivals.get(name, math.inf):
+                suspended = tracks[row].claim
+                views = suspended.views if suspended and suspended.name == name else Views()
                 for other in self._tracks.values():
                     if other.claim and other.claim.name == name:
                         other.claim = None
-                tracks[row].claim = _Claim(name, modality, bid, time)
+                tracks[row].claim = _Claim(name, modality, bid, time, views=views)
 
     def _namings(
         self, tracks: list[_TrackState], flaws: list[str | None], comparison: _Comparison, time: float
@@ -266,6 +290,16 @@ class Namer:
                 f"{self._gallery.path} is used with {self._gallery.model.folder}, whose weights are not those of "
                 f"{self._model.folder}. Give both the same model."
             )
+
+
+def _collect_views(tracks: list[_TrackState], stranger_distance: float, time: float) -> None:
+    """Remember how each named track looks, and who is seen beside it."""
+    for track in tracks:
+        claim, look = track.active_claim, track.look
+        is_settled = look.sightings >= _SIGHTINGS_TO_WIN and not look.misfits
+        if claim and look.vector is not None and is_settled and claim.views.is_due(time):
+            others = [other.look.vector for other in tracks if other is not track and other.look.vector is not None]
+            claim.views.add(look.vector, others, stranger_distance, time)
 
 
 def _flaw(sighting: Sighting, track: _TrackState, min_height: int) -> str | None:
