@@ -17,6 +17,9 @@ def pytest_addoption(parser):
     group.addoption(
         "--run", action="append", default=[], dest="reid_runs", help="a run to benchmark (default: train one briefly)"
     )
+    group.addoption(
+        "--bundle", action="append", default=[], dest="reid_bundles", help="a bundle whose names to benchmark"
+    )
     group.addoption("--clips", dest="reid_clips", help="folder of the real clips for the tracking benchmarks")
     group.addoption("--models", dest="reid_models", help="folder of other people's ONNX models, to import")
     group.addoption("--unseen", dest="reid_unseen", help="a second data set, from other cameras, to score them on")

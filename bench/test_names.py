@@ -1,21 +1,26 @@
-"""Whether names are right: in real clips with true boxes, and for single crops from cameras that were not calibrated.
+"""Whether names are right: in real clips, and for single crops from cameras that were not calibrated.
 
 Every box is embedded once. The tracker then gets those vectors back, so that many galleries can be tried.
+The settings were chosen on the odd-numbered people of mot16_09 and pets09, so only even-numbered ones are enrolled.
 """
 
 import copy
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import av
 import numpy as np
 import pytest
+from scipy.optimize import linear_sum_assignment
 
 import reid_fast
+from bench.mot import overlaps
 from reid_fast.data.frames import clip_boxes
 from reid_fast.data.layouts import read_dataset
-from reid_fast.evaluation.calibration import Embedded, calibrate, calibrate_vectors
+from reid_fast.evaluation.calibration import Embedded, calibrate_on_dataset, calibrate_vectors
 from reid_fast.evaluation.protocols import embed_samples, samples_of
 from reid_fast.onboard.tracking.naming import Namer, Sighting
 from tests.doubles import ColourModel
@@ -25,9 +30,12 @@ MIN_HEIGHT = 48  # pixels: a lower box is not clear, and calibrations made here 
 STILL = np.eye(2, 3)
 # PETS09's ground truth gives a new number to someone who returns. These are model-labelled as the same person.
 PETS_RETURNS = {19: 1, 13: 2, 11: 3, 12: 4, 9: 5, 10: 6, 14: 8, 15: 8, 18: 8}
+NOBODY = -2  # the person of a detection that fits no true box: its name counts neither way
 CLIPS = {  # the video, its true boxes, its frames a second and its modality
     "mot16_09": ("mot16_09/video.mp4", "mot16_09/gt.txt", 30, "visible"),
+    "mot16_09, detected": ("mot16_09/video.mp4", "mot16_09/gt.txt", 30, "visible"),
     "pets09": ("pets09/video.mp4", "pets09/gt.txt", 7, "visible"),
+    "tud_campus": ("tud_campus/video.mp4", "tud_campus/gt.txt", 25, "visible"),
     "m3svd_steps, visible": ("m3svd_steps/visible.mp4", "m3svd_steps/boxes.txt", 30, "visible"),
     "m3svd_steps, thermal": ("m3svd_steps/infrared.mp4", "m3svd_steps/boxes.txt", 30, "infrared"),
 }
@@ -35,13 +43,14 @@ CLIPS = {  # the video, its true boxes, its frames a second and its modality
 
 @dataclass
 class Clip:
-    """The arrays have a row for each true box, in order of time."""
+    """The arrays have a row for each box, in order of time."""
 
     modality: str
     blank: np.ndarray  # a frame of the video's size
     times: np.ndarray
     people: np.ndarray
     boxes: np.ndarray
+    scores: np.ndarray
     vectors: np.ndarray
     clear: np.ndarray  # at least MIN_HEIGHT high, no sliver, and at most 15% behind anyone or 30% behind anything
 
@@ -49,21 +58,52 @@ class Clip:
         return np.split(np.arange(len(self.times)), np.flatnonzero(np.diff(self.times)) + 1)
 
 
+@cache
 def read_clip(folder, name, model):
     video, labels, fps, modality = CLIPS[name]
     truth = np.loadtxt(folder / labels, delimiter=",")
-    truth, rows = truth[truth[:, 6] > 0], []
+    truth, rows = interpolated(truth) if name.startswith("m3svd") else truth[truth[:, 6] > 0], []
+    detections = np.loadtxt((folder / labels).with_name("det.txt"), delimiter=",") if "detected" in name else None
     with av.open(folder / video) as container:
         for number, frame in enumerate(container.decode(video=0), 1):
-            own, pixels = truth[truth[:, 0] == number], frame.to_ndarray(format="rgb24")
-            rects, inside = clip_boxes(np.hstack([own[:, 2:4], own[:, 2:4] + own[:, 4:6]]), *pixels.shape[:2])
-            own, boxes = own[inside], np.hstack([rects[:, :2], rects[:, :2] + rects[:, 2:]]).astype(float)
-            clear = (rects[:, 3] >= MIN_HEIGHT) & (5 * rects[:, 2] > rects[:, 3]) & (covered(boxes) <= 0.15)
+            pixels = frame.to_ndarray(format="rgb24")
+            own, boxes = in_frame(truth, number, pixels)
+            widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+            clear = (heights >= MIN_HEIGHT) & (5 * widths > heights) & (covered(boxes) <= 0.15)
             clear &= own[:, 8] >= 0.7 if name.startswith("mot16") else True
-            people = [PETS_RETURNS.get(k, k) if name == "pets09" else k for k in own[:, 1].astype(int)]
+            people = np.array([PETS_RETURNS.get(k, k) if name == "pets09" else k for k in own[:, 1].astype(int)])
+            if detections is not None:
+                true_boxes, (own, boxes) = boxes, in_frame(detections, number, pixels)
+                true_rows = matched_rows(boxes, true_boxes)
+                people, clear = np.append(people, NOBODY)[true_rows], np.append(clear, False)[true_rows]
             vectors = model.embed_boxes(pixels, boxes, modality)
-            rows += zip([number / fps] * len(own), people, boxes, vectors, clear, strict=True)
+            rows += zip([number / fps] * len(own), people, boxes, own[:, 6], vectors, clear, strict=True)
     return Clip(modality, np.zeros_like(pixels), *map(np.array, zip(*rows, strict=True)))
+
+
+def interpolated(table):
+    """A MOT table with a row for every frame between each person's first and last."""
+    rows = []
+    for person in np.unique(table[:, 1]):
+        own = table[table[:, 1] == person]
+        frames = np.arange(own[0, 0], own[-1, 0] + 1)
+        rows.append(np.column_stack([np.interp(frames, own[:, 0], column) for column in own.T]).round())
+    return np.concatenate(rows)
+
+
+def in_frame(table, number, pixels):
+    """The rows of a MOT table that touch this frame, and their clipped boxes."""
+    own = table[table[:, 0] == number]
+    rects, inside = clip_boxes(np.hstack([own[:, 2:4], own[:, 2:4] + own[:, 4:6]]), *pixels.shape[:2])
+    return own[inside], np.hstack([rects[:, :2], rects[:, :2] + rects[:, 2:]]).astype(float)
+
+
+def matched_rows(boxes, true_boxes):
+    """For each box, the true one that it overlaps by a half or more, or -1."""
+    overlap, rows = overlaps(boxes, true_boxes), np.full(len(boxes), -1)
+    found, true = linear_sum_assignment(overlap * (overlap >= 0.5), maximize=True)
+    rows[found] = np.where(overlap[found, true] >= 0.5, true, -1)
+    return rows
 
 
 def covered(boxes):
@@ -88,7 +128,8 @@ class Replay:
     def step(self, tracker, clip, rows, vectors):
         """The name on each of a frame's boxes, as a number, or -1."""
         self.vectors = {box.tobytes(): vector for box, vector in zip(clip.boxes[rows], vectors, strict=True)}
-        tracks = tracker.update(clip.blank, clip.boxes[rows], clip.modality, clip.times[rows[0]], camera_motion=STILL)
+        boxes, seconds, scores = clip.boxes[rows], clip.times[rows[0]], clip.scores[rows]
+        tracks = tracker.update(clip.blank, boxes, clip.modality, seconds, scores, camera_motion=STILL)
         names = np.full(len(rows), -1)
         names[[track.row for track in tracks]] = [int(track.name or -1) for track in tracks]
         return names
@@ -96,7 +137,7 @@ class Replay:
 
 def calibration_from(clip, enrolled, rng):
     """From 16 boxes each of the clip's other people."""
-    rows = [np.flatnonzero(clip.people == person) for person in np.setdiff1d(clip.people, enrolled)]
+    rows = [np.flatnonzero(clip.people == person) for person in np.setdiff1d(clip.people, [*enrolled, NOBODY])]
     vectors = np.array([clip.vectors[rng.choice(own, 16, replace=False)] for own in rows if len(own) >= 16])
     embedded = Embedded(clip.modality, np.arange(len(vectors)), vectors)
     return calibrate_vectors([embedded], RATE, {clip.modality: MIN_HEIGHT})
@@ -128,26 +169,39 @@ def track_with_names(gallery, clip, enrolled, rng):
             stranger_rows = first + np.flatnonzero(clip.people[first:] == clip.people[first])
             upcoming, person = frames[number + 1 : number + 16], clip.people[rng.choice(named)]
             counts.update(taken=1, kept=int(frames_on_a_stranger(tracker, clip, upcoming, person, stranger_rows) > 2))
-    is_named, is_right = names >= 0, names == clip.people
+    is_someone = clip.people != NOBODY
+    is_named, is_right = (names >= 0) & is_someone, names == clip.people
     counts.update(named=is_named.sum(), wrong=(is_named & ~is_right).sum())
     counts.update(clear=(known & clip.clear).sum(), found=(is_right & clip.clear).sum())
-    counts.update(strangers=(~known).sum(), false=(is_named & ~known).sum())
+    counts.update(strangers=(is_someone & ~known).sum(), false=(is_named & ~known).sum())
     return counts
 
 
-def names_in_clip(model, clip, calibration, enrolment, folder, draws=DRAWS, candidates=None):
-    """A table's cells. With no `calibration`, each gallery gets one from the clip's other people."""
+def people_to_enrol(name, clip):
+    """Those who are clear for long enough, and whom no setting was chosen on."""
+    counts, needed = Counter(clip.people[clip.clear]), min(40, len(clip.frames()) / 4)
+    was_tuned_on = name.startswith(("mot16", "pets"))
+    return [person for person, count in counts.items() if count >= needed and not (was_tuned_on and person % 2)]
+
+
+def enrol(gallery, clip, people, rng, seconds=np.inf):
+    """A few clear boxes of each person, from the first `seconds` in which they are clear."""
+    for person in people:
+        own = np.flatnonzero((clip.people == person) & clip.clear)
+        pool = own[clip.times[own] <= clip.times[own[0]] + seconds]
+        gallery.add(str(person), clip.vectors[rng.permutation(pool)[:PICTURES]], clip.modality)
+
+
+def names_in_clip(model, name, clip, calibration, folder):
+    """A table's cells. With no `calibration`, each gallery gets one from the clip's other people.
+
+    Half of the galleries have pictures from each person's first second, and half have pictures from any time.
+    """
     rng, counts = np.random.default_rng(0), Counter()
-    often_clear = [
-        p for p, count in Counter(clip.people[clip.clear]).items() if count >= min(40, len(clip.frames()) / 4)
-    ]
-    for draw in range(draws):
-        enrolled = rng.choice(candidates or often_clear, ENROLLED, replace=False)
-        with reid_fast.Gallery(folder / f"{enrolment}-{bool(calibration)}-{draw}.db", model) as gallery:
-            for person in enrolled:
-                own = np.flatnonzero((clip.people == person) & clip.clear)
-                pool = own if enrolment == "any time" else own[clip.times[own] <= clip.times[own[0]] + 1]
-                gallery.add(str(person), clip.vectors[rng.permutation(pool)[:PICTURES]], clip.modality)
+    for draw in range(DRAWS):
+        enrolled = rng.choice(people_to_enrol(name, clip), ENROLLED, replace=False)
+        with reid_fast.Gallery(folder / f"{bool(calibration)}-{draw}.db", model) as gallery:
+            enrol(gallery, clip, enrolled, rng, (1, np.inf)[draw % 2])
             gallery.set_calibration(calibration or calibration_from(clip, enrolled, rng))
             counts.update(track_with_names(gallery, clip, enrolled, rng))
     return {
@@ -158,25 +212,70 @@ def names_in_clip(model, clip, calibration, enrolment, folder, draws=DRAWS, cand
     }
 
 
-def home_calibration(subject, model):
-    """From the test people of the model's own data set."""
-    calibration = calibrate(model, samples_of(subject.dataset.protocols), RATE)
-    if len(model.modalities) > len(calibration.min_height) or RATE * calibration.pairs[0].comparisons < ENROLLED:
-        pytest.skip("needs a data set with 18 test people or more")
-    return calibration
+def pytest_generate_tests(metafunc):
+    if "model" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "model", metafunc.config.getoption("reid_bundles"), ids=lambda b: Path(b).name, indirect=True
+        )
+
+
+@pytest.fixture(scope="module")
+def model(request):
+    """A test that takes this runs once for each --bundle."""
+    return reid_fast.load(request.param, "cpu")
+
+
+@cache
+def home_calibration(model, clips):
+    """The bundle's own, if that has enough people. Otherwise from ward's test people, whom no clip shows."""
+    own = model.calibration()
+    if own and RATE * min(pair.comparisons for pair in own.pairs) >= ENROLLED:
+        return own
+    return calibrate_on_dataset(model, clips / ("ward_sim" if "infrared" in model.modalities else "ward"), RATE)
 
 
 @pytest.mark.parametrize("name", CLIPS)
-def test_names_in_clips(subject, clips, tmp_path, record, name):
-    model = subject.engine("int8")
+def test_names_in_clips(model, clips, tmp_path, record, name):
     if CLIPS[name][3] not in model.modalities:
         pytest.skip("needs a model of that modality")
     clip = read_clip(clips / "video", name, model)
-    calibrations = {"other cameras": home_calibration(subject, model)} | ({"the clip": None} if "mot16" in name else {})
+    calibrations = {"other cameras": home_calibration(model, clips)} | (
+        {"the clip": None} if name == "mot16_09" else {}
+    )
     for source, calibration in calibrations.items():
-        for enrolment in ("first second", "any time"):
-            row = {"Model": subject.name, "Clip": name, "Calibrated on": source, "Enrolled from": enrolment}
-            record("Names in clips", row | names_in_clip(model, clip, calibration, enrolment, tmp_path))
+        row = {"Model": model.folder.name, "Clip": name, "Calibrated on": source}
+        record("Names in clips", row | names_in_clip(model, name, clip, calibration, tmp_path))
+
+
+def test_names_through_a_change_of_modality(model, clips, tmp_path, record):
+    """People are enrolled in visible pictures alone, and the video turns thermal part of the way through."""
+    if len(model.modalities) < 2:
+        pytest.skip("needs a model of both modalities")
+    day, night = (read_clip(clips / "video", f"m3svd_steps, {kind}", model) for kind in ("visible", "thermal"))
+    rng, replay, frames, counts = np.random.default_rng(0), Replay(model), day.frames(), Counter()
+    for draw in range(DRAWS):
+        with reid_fast.Gallery(tmp_path / f"{draw}.db", model) as gallery:
+            enrol(gallery, day, rng.choice(people_to_enrol("m3svd", day), ENROLLED, replace=False), rng)
+            gallery.set_calibration(home_calibration(model, clips))
+            tracker, names, change = (
+                reid_fast.Tracker(replay, gallery),
+                np.full(len(day.people), -1),
+                rng.integers(20, 100),
+            )
+            for number, rows in enumerate(frames):
+                clip = day if number < change else night
+                names[rows] = replay.step(tracker, clip, rows, clip.vectors[rows])
+        last, later = frames[change - 1], np.concatenate(frames[change:])
+        carried = np.isin(day.people[later], day.people[last][names[last] == day.people[last]]) & day.clear[later]
+        is_named, is_right = names[later] >= 0, names[later] == day.people[later]
+        counts.update(carried=carried.sum(), kept=(carried & is_right).sum())
+        counts.update(named=is_named.sum(), wrong=(is_named & ~is_right).sum())
+    row = {
+        "Model": model.folder.name,
+        "Thermal boxes that keep their name": f"{counts['kept']} of {counts['carried']}",
+        "Names wrong": f"{counts['wrong'] / max(counts['named'], 1):.1%}",
+    }
+    record("Names through a change of modality", row)
 
 
 def accepted_crops(model, calibration, vectors, people, modalities, enrolled_in, asked_in, folder, draws=40):
@@ -205,15 +304,15 @@ def accepted_crops(model, calibration, vectors, people, modalities, enrolled_in,
 
 
 @pytest.mark.parametrize("data", ["pku", "m3svd"])
-def test_crops_from_other_cameras(subject, clips, tmp_path, record, data):
-    model, dataset = subject.engine("int8"), read_dataset(clips / data)
+def test_crops_from_other_cameras(model, clips, tmp_path, record, data):
+    dataset = read_dataset(clips / data)
     samples = [s for s in (*dataset.train, *samples_of(dataset.protocols)) if s.modality in model.modalities]
     people, modalities = np.array([s.identity for s in samples]), np.array([s.modality for s in samples])
-    vectors, calibration = embed_samples(model, samples), home_calibration(subject, model)
+    vectors, calibration = embed_samples(model, samples), home_calibration(model, clips)
     for enrolled_in, asked_in in (("visible", "visible"), ("infrared", "infrared"), ("visible", "infrared")):
         if asked_in in modalities:
             cells = accepted_crops(model, calibration, vectors, people, modalities, enrolled_in, asked_in, tmp_path)
-            row = {"Model": subject.name, "Crops": data, "Queries": asked_in, "Enrolled": enrolled_in}
+            row = {"Model": model.folder.name, "Crops": data, "Queries": asked_in, "Enrolled": enrolled_in}
             record("Unseen cameras", row | cells)
             assert float(cells["Strangers accepted"].rstrip("%")) <= 200 * RATE
 
