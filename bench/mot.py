@@ -12,7 +12,7 @@ from scipy.optimize import linear_sum_assignment
 from reid_fast import TrackerSettings
 from reid_fast.onboard.tracking.association import Association
 from reid_fast.onboard.tracking.camera import CameraMotion
-from reid_fast.onboard.tracking.observations import observe
+from reid_fast.onboard.tracking.observations import UsualScore, observe, steadied
 from reid_fast.onboard.tracking.tracker import within_frame
 from reid_fast.onboard.video.sources import find_source
 
@@ -96,19 +96,26 @@ def _moved(boxes, motion):
 
 
 def follow(shots, model, figures, **changes):
-    """What `Tracker` does with these shots and the vectors of the named `model`: each shot's `Links`."""
+    """What `Tracker` does with these shots and the vectors of the named `model`: each shot's ids, boxes and rows.
+
+    The people who are hidden come last, and have no rows.
+    """
     settings = TrackerSettings(**changes)
-    association = Association(settings, figures)
+    association, usual_score = Association(settings, figures), UsualScore(settings.min_score)
     for shot in shots:
         association.advance(shot.time, shot.camera_motion if settings.compensate_camera else None)
-        observations = observe(within_frame(shot.boxes, shot.size)[1], shot.scores, settings.min_score, shot.size)
-        yield association.match(observations, shot.vectors[model].__getitem__)
+        clipped = within_frame(shot.boxes, shot.size)[1]
+        observations = observe(clipped, shot.scores, settings.min_score, shot.size, usual_score.update(shot.scores))
+        links = association.match(observations, shot.vectors[model].__getitem__)
+        ids, boxes = links.ids, steadied(shot.boxes[links.rows], links.estimates, observations, links.rows)
+        if settings.report_hidden:
+            ids, boxes = map(np.concatenate, zip((ids, boxes), association.hidden(), strict=True))
+        yield ids, boxes, links.rows
 
 
 def ours(shots, model, figures, **changes):
     """Each shot's ids and boxes."""
-    links = follow(shots, model, figures, **changes)
-    return [(each.ids, shot.boxes[each.rows]) for shot, each in zip(shots, links, strict=True)]
+    return [(ids, boxes) for ids, boxes, _ in follow(shots, model, figures, **changes)]
 
 
 def score(shots, tracks, same_person=None):

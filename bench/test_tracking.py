@@ -95,6 +95,7 @@ class Returns:
 
     def __init__(self, shots, model, figures):
         self._model, self._figures = model, figures
+        shots = [shot.only(shot.scores > 0) for shot in shots]  # the ground truth marks some boxes to be ignored
         self._shots = [shot._replace(ids=np.array([PETS_PEOPLE.get(k, k) for k in shot.ids])) for shot in shots]
         self._rate = round((len(shots) - 1) / shots[-1].time)
         self._rng = np.random.default_rng(0)
@@ -121,11 +122,12 @@ class Returns:
             later = [shot._replace(boxes=earlier[-1].boxes) for shot in later]
         shots = [*earlier, *between, *later]
         own, others = [], set()
-        for number, (shot, links) in enumerate(zip(shots, mot.follow(shots, self._model, self._figures), strict=True)):
-            is_person = shot.ids[links.rows] == person
-            own.append(links.ids[is_person].tolist())
+        followed = mot.follow(shots, self._model, self._figures)
+        for number, (shot, (ids, _, rows)) in enumerate(zip(shots, followed, strict=True)):
+            is_person = shot.ids[rows] == person
+            own.append(ids[is_person].tolist())
             if number < len(shots) - len(later):
-                others.update(links.ids[~is_person].tolist())
+                others.update(ids[~is_person].tolist())
         old_id = statistics.mode(itertools.chain(*own[len(earlier) - self._rate : len(earlier)]))
         new_ids = list(itertools.chain(*own[-len(later) :]))
         return new_ids[0] == old_id, new_ids[-1] == old_id, new_ids[-1] != old_id and new_ids[-1] in others

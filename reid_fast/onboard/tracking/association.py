@@ -18,7 +18,7 @@ from reid_fast.onboard.tracking.appearance import Appearance
 from reid_fast.onboard.tracking.camera import Affine
 from reid_fast.onboard.tracking.lifecycle import State
 from reid_fast.onboard.tracking.motion import Measurements, Motion, measure
-from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations
+from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations, areas_of, intersections
 from reid_fast.onboard.tracking.returns import return_evidence
 from reid_fast.onboard.tracking.settings import TrackerSettings
 
@@ -31,9 +31,10 @@ _TENTATIVE_TRACK = -6.0
 _WEAK_BOX_GATE = 0.0  # the evidence from motion without which a weak box is not even embedded
 _CONTRADICTED = -2.0  # appearance below this suggests that the track has passed to someone else
 
-# A box is not reported if motion favours, by this much, someone who has been without one for no longer than this.
-_CONTEST_MARGIN, _CONTEST_SECONDS = 0.5, 1.0
+# A lost track is hidden while this share of its box is covered, and its place is known to this share of its size.
+_HIDDEN_SHARE, _HIDDEN_UNCERTAINTY = 0.5, 0.5
 
+_EXCUSE = 0.0
 _STRENGTH_SPAN = 0.5  # seconds
 _CERTAIN_MOTION = 3.0
 
@@ -43,6 +44,7 @@ class Links(NamedTuple):
 
     ids: NDArray[np.int64]
     rows: Indices  # of the boxes
+    estimates: Boxes  # where motion and the box together put each person
     continuous: Mask  # False where the track is new, was lost, or may have passed to another person
 
 
@@ -82,6 +84,18 @@ class Association:
         tracks = np.flatnonzero(carried & (self._tracks["state"] == State.TRACKED))
         return self._tracks["id"][tracks], self._motion.boxes(tracks)
 
+    def hidden(self) -> tuple[NDArray[np.int64], Boxes]:
+        """The ids and expected boxes of the lost tracks that are behind someone else, while their place is sure."""
+        in_view = np.flatnonzero(self._tracks["state"] == State.TRACKED)
+        lost = np.flatnonzero(lifecycle.may_be_hidden(self._tracks, self._time, self._settings))
+        lost = lost[self._motion.uncertainty(lost) < _HIDDEN_UNCERTAINTY]
+        boxes = self._motion.boxes(lost)
+        covered = intersections(boxes, self._motion.boxes(in_view)) > _HIDDEN_SHARE * areas_of(boxes)[:, None]
+        # A track that began only after this one was lost may have taken its place, and is no proof of a second person.
+        seen_together = self._tracks["first_seen"][in_view] <= self._tracks["last_seen"][lost, None]
+        behind = (covered & seen_together).any(axis=1)
+        return self._tracks["id"][lost[behind]], boxes[behind]
+
     def match(self, observations: Observations, embed: Callable[[Indices], Vectors]) -> Links:
         """Continue, start and re-identify tracks with this frame's boxes.
 
@@ -91,7 +105,7 @@ class Association:
         """
         if not len(observations.boxes):
             self._mark_lost(np.empty(0, np.intp))
-            return Links(np.empty(0, np.int64), np.empty(0, np.intp), np.empty(0, bool))
+            return Links(np.empty(0, np.int64), np.empty(0, np.intp), np.empty((0, 4)), np.empty(0, bool))
         interval = self._time - self._boxes_time
         measurements = measure(observations)
         candidates = np.flatnonzero(lifecycle.is_carried(self._tracks, self._time, self._settings))
@@ -113,7 +127,6 @@ class Association:
         tracks, rows = candidates[pairs[0]], pairs[1]
         continuous = np.zeros(len(observations.boxes), bool)
         continuous[rows] = lifecycle.is_unbroken(self._tracks[tracks], self._time) & (appearance[pairs] > _CONTRADICTED)
-        contested = rows[_is_contested(self._tracks[candidates], gaps, motion, pairs)]
         clear = observations.clear[rows] & (self._appearance.weights[tracks] > 1)
         deviations = self._appearance.deviations(tracks[clear], vectors[rows[clear]])
 
@@ -136,13 +149,13 @@ class Association:
         self._merge(tracks[returned], earlier)
         self._confirm(tracks, rows, observations, interval)
         ids = self._tracks["id"][tracks]
+        estimates = self._motion.boxes(tracks)
 
         self._drop(np.bincount(earlier, minlength=len(self._tracks)) > 0)
         self._appearance.learn_variation(deviations)
         self._boxes_time = self._time
         reported = ids > 0
-        reported[np.searchsorted(rows, contested)] = False
-        return Links(ids[reported], rows[reported], continuous[rows[reported]])
+        return Links(ids[reported], rows[reported], estimates[reported], continuous[rows[reported]])
 
     def _certain_pairs(
         self, candidates: Indices, motion: Floats, observations: Observations
@@ -232,18 +245,8 @@ class Association:
 def _prior_evidence(tracks: lifecycle.Tracks, observations: Observations) -> Floats:
     """(tracks, boxes): what speaks for a pair before its place and looks are compared."""
     of_track = _WEAK_TRACK * (1 - tracks["strength"]) + _TENTATIVE_TRACK * ~lifecycle.has_id(tracks)
-    of_box = _WEAK_BOX * (1 - observations.strength) + _DUPLICATE_BOX * observations.duplication
+    of_box = _WEAK_BOX * (1 - observations.strength) * (1 - _EXCUSE * observations.occlusion) + _DUPLICATE_BOX * observations.duplication
     return _PRIOR + of_track[:, None] + of_box
-
-
-def _is_contested(tracks: lifecycle.Tracks, gaps: Floats, motion: Floats, pairs: tuple[Indices, Indices]) -> Mask:
-    """Whether each pair's box may as well be another person's, as when a detector draws one box around two."""
-    owners, rows = pairs
-    left_out = lifecycle.has_id(tracks) & (gaps <= _CONTEST_SECONDS)
-    left_out[owners] = False
-    seen_together = tracks["last_seen"][left_out, None] > tracks["first_seen"][owners]
-    fits_better = motion[left_out][:, rows] > np.maximum(motion[pairs] + _CONTEST_MARGIN, 0)
-    return np.asarray((seen_together & fits_better).any(axis=0))
 
 
 def _best_pairs(evidence: Floats) -> tuple[Indices, Indices]:

@@ -73,6 +73,12 @@ def is_unbroken(tracks: Tracks, time: float) -> Mask:
     return (tracks["state"] != State.LOST) | (time - tracks["last_seen"] <= BRIEF_GAP)
 
 
+def may_be_hidden(tracks: Tracks, time: float, settings: TrackerSettings) -> Mask:
+    """Whether the track was lost inside the picture, not long ago, and after long enough to have a known velocity."""
+    settled = tracks["last_seen"] - tracks["first_seen"] > BRIEF_GAP
+    return (tracks["state"] == State.LOST) & settled & ~tracks["near_border"] & is_carried(tracks, time, settings)
+
+
 def may_be_a_return(tracks: Tracks, time: float, settings: TrackerSettings) -> Mask:
     """Whether the track is new enough to take over an earlier id."""
     return ~has_id(tracks) | (time - tracks["first_seen"] < settings.return_window)

@@ -18,6 +18,7 @@ _BORDER_QUALITY = 0.2
 _NEAR_BORDER = 0.1  # as a share of the box's longer side
 _STRENGTH_POWER = 4
 _LEAST_QUALITY = 0.01
+_SCORE_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Observations:
 
     boxes: Boxes
     frame_size: Size
+    certain: Mask  # whether it has no score, or exactly 1, as a labelled box has
     strong: Mask  # whether it may start a track
     strength: Floats  # its score, on a scale that is the same for every detector
     occlusion: Floats  # the largest share of it that a strong box in front covers
@@ -36,7 +38,27 @@ class Observations:
     quality: Floats  # how well its crop shows what one person looks like
 
 
-def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size) -> Observations:
+class UsualScore:
+    """The running mean of the strong boxes' scores, which tells their scale where that is not 0 to 1.
+
+    Args:
+        min_score: The score from which a box is strong.
+    """
+
+    def __init__(self, min_score: float) -> None:
+        self._min_score = min_score
+        self._mean, self._samples = 0.0, 0
+
+    def update(self, scores: Floats) -> float:
+        """Take in one frame's scores, and give the mean."""
+        strong = scores[np.isfinite(scores) & (scores >= self._min_score)]
+        if len(strong):
+            self._samples = max(min(self._samples + len(strong), _SCORE_SAMPLES), len(strong))
+            self._mean += float(((strong - self._mean) / self._samples).sum())
+        return self._mean
+
+
+def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size, usual_score: float = 0) -> Observations:
     """Rate the boxes of one frame.
 
     Args:
@@ -44,19 +66,17 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size) ->
         scores: The detector's, or infinity for a box that is certain.
         min_score: The score from which a box is strong.
         frame_size: Height and width.
+        usual_score: From `UsualScore`. A box needs at least this score for full strength.
     """
     scores = np.where(np.isnan(scores), -np.inf, scores)
     strong = scores >= min_score
     if 0 < min_score < np.inf:
-        strength = np.clip(STARTING_STRENGTH * scores / min_score, 0, 1)
+        strength = np.clip(scores / max(min_score / STARTING_STRENGTH, usual_score), 0, 1)
     else:  # such scores have no scale
         strength = np.where(strong, 1.0, STARTING_STRENGTH / 2)
 
     left, top, right, bottom = boxes.T
-    areas = (right - left) * (bottom - top)
-    widths = np.minimum(right[:, None], right) - np.maximum(left[:, None], left)
-    heights = np.minimum(bottom[:, None], bottom) - np.maximum(top[:, None], top)
-    shared = np.maximum(widths, 0) * np.maximum(heights, 0)
+    areas, shared = areas_of(boxes), intersections(boxes, boxes)
     np.fill_diagonal(shared, 0)
     covered = shared * strong / areas[:, None]
     in_front = bottom >= bottom[:, None]  # whoever stands lower in the picture is nearer
@@ -70,6 +90,7 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size) ->
     return Observations(
         boxes=boxes,
         frame_size=frame_size,
+        certain=(scores == 1) | (scores == np.inf),
         strong=strong,
         strength=strength,
         occlusion=occlusion,
@@ -79,3 +100,28 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size) ->
         near_border=margins < _NEAR_BORDER * np.maximum(right - left, bottom - top),
         quality=np.maximum(quality, _LEAST_QUALITY),
     )
+
+
+def areas_of(boxes: Boxes) -> Floats:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def intersections(first: Boxes, second: Boxes) -> Floats:
+    """(first, second): the area that each pair of boxes shares."""
+    widths = np.minimum(first[:, 2:3], second[:, 2]) - np.maximum(first[:, 0:1], second[:, 0])
+    heights = np.minimum(first[:, 3:4], second[:, 3]) - np.maximum(first[:, 1:2], second[:, 1])
+    return np.asarray(np.maximum(widths, 0) * np.maximum(heights, 0))
+
+
+def steadied(given: Boxes, estimates: Boxes, observations: Observations, rows: Indices) -> Boxes:
+    """The boxes to report for these `rows`, from those `given` for them and their tracks' `estimates`.
+
+    A detector's box swells with each stride, and where people overlap it may show half of one or both. So a clear box
+    keeps its centre and takes the estimate's size, and any other is replaced by the estimate.
+    """
+    boxes = observations.boxes[rows]
+    offsets = (boxes[:, :2] + boxes[:, 2:] - estimates[:, :2] - estimates[:, 2:]) / 2 * observations.clear[rows, None]
+    steady = estimates + np.concatenate([offsets, offsets], axis=1)
+    agrees = np.abs(steady - boxes).max(axis=1) < 1  # to the whole pixels that the tracks are given
+    as_given = agrees | observations.certain[rows] | observations.near_border[rows]
+    return np.where(as_given[:, None], given, steady)

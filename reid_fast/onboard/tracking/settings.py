@@ -33,6 +33,8 @@ class TrackerSettings:
             id. Longer gets more good views of them. With 0, an id that was reported never changes in this way.
         compensate_camera: Whether to estimate the camera's motion from the frames. Turning it off saves a little time
             with a fixed camera, and loses tracks with one that moves.
+        report_hidden: Whether someone who is behind another person is reported at their predicted place, for as long
+            as that is sure. Such a track is marked as predicted, and has no row and no name.
     """
 
     min_score: float = 0.5
@@ -45,6 +47,7 @@ class TrackerSettings:
     return_similarity: float = 0.41
     return_window: float = 5.0
     compensate_camera: bool = True
+    report_hidden: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -9,19 +9,20 @@ from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Boxes, Color, Modality, Size, Vectors
-from reid_fast.data.frames import as_boxes, clip_boxes, scores_of
+from reid_fast.data.frames import Frame, as_boxes, clip_boxes, scores_of
 from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery
 from reid_fast.onboard.stopwatch import Stopwatch
-from reid_fast.onboard.tracking.appearance import drawn_figures
 from reid_fast.onboard.tracking.association import Association
 from reid_fast.onboard.tracking.camera import Affine, CameraMotion
+from reid_fast.onboard.tracking.embedders import BoxEmbedder, CheckedEmbedder, embed_figures
 from reid_fast.onboard.tracking.naming import Namer, Naming, Sighting
-from reid_fast.onboard.tracking.observations import Floats, Indices, observe
+from reid_fast.onboard.tracking.observations import Floats, Indices, UsualScore, observe, steadied
 from reid_fast.onboard.tracking.settings import TrackerSettings
 
 MAX_BOXES = 2000
 _NO_GALLERY = Naming(None, None, None, None)
+_HIDDEN = Naming(None, None, None, "hidden")  # a name would be drawn on whoever stands in front
 
 
 class Track(NamedTuple):
@@ -29,20 +30,20 @@ class Track(NamedTuple):
 
     id: int  # stays with a person who leaves and returns
     row: int | None  # of the boxes given, or None where the box is predicted
-    box: tuple[float, float, float, float]  # x1, y1, x2, y2, as given or as predicted
+    box: tuple[float, float, float, float]  # x1, y1, x2, y2, the detector's, steadied by the track; or predicted
     name: str | None  # who this is, if that can be claimed
     nearest: str | None  # the closest person in the gallery, which is no claim
     score: float | None  # the similarity to `nearest`
     reason: str | None = None  # why the gallery gives no name
     confidence: float | None = None  # the detector's score, if it gave one
-    predicted: bool = False  # whether the box comes from motion, on a frame that the detector skipped
+    predicted: bool = False  # whether the box comes from motion, as the detector skipped or missed the person
 
 
 class Tracker:
     """Follows people through one video, from one thread.
 
     Args:
-        model: Embeds the boxes. Any model serves, with the same settings.
+        model: Embeds the boxes. It is one from `reid_fast.load`, or else any `BoxEmbedder`, which takes no gallery.
         gallery: The people to name, if any.
         min_score: Short for that field of `settings`: a box below it may continue a track, but starts none.
         memory: Likewise: the seconds after which someone out of sight is forgotten, and returns with a new id.
@@ -51,7 +52,7 @@ class Tracker:
 
     def __init__(
         self,
-        model: Embedder,
+        model: Embedder | BoxEmbedder,
         gallery: Gallery | None = None,
         min_score: float | None = None,
         memory: float | None = None,
@@ -63,7 +64,15 @@ class Tracker:
             self.settings = dataclasses.replace(self.settings, min_score=min_score)
         if memory is not None:
             self.settings = dataclasses.replace(self.settings, memory=memory)
-        self._namer = None if gallery is None else Namer(gallery, model)
+        self._embedder = model if isinstance(model, Embedder) else CheckedEmbedder(model)
+        self._namer = None
+        if gallery is not None:
+            if not isinstance(model, Embedder):
+                raise ReidError(
+                    "A gallery is tied to a model from reid_fast.load(). Leave it out, or make a bundle of your model "
+                    "with: reid-fast build MODEL.onnx"
+                )
+            self._namer = Namer(gallery, model)
         self._figures: dict[Modality, Vectors] = {}
         self.reset()
 
@@ -72,6 +81,7 @@ class Tracker:
         self.stopwatch = Stopwatch()
         self._camera = CameraMotion()
         self._association: Association | None = None
+        self._usual_score = UsualScore(self.settings.min_score)
         self._time = -np.inf
         self._size: Size | None = None
         self._modality: Modality | None = None
@@ -101,7 +111,7 @@ class Tracker:
             camera_motion: A 2x3 map from the last frame's pixels to this one's, in place of the estimate.
         """
         self.stopwatch.restart()
-        frame, modality, color = self.model.checked_frame(frame, modality, color)
+        frame, modality, color = self._embedder.checked_frame(frame, modality, color)
         time = _checked_time(time, self._time)
         given = _checked_boxes(boxes)
         confidences = None if boxes is None else _checked_scores(scores_of(boxes) if scores is None else scores, given)
@@ -109,7 +119,7 @@ class Tracker:
 
         size = (frame.shape[0], frame.shape[1])
         rows, clipped = within_frame(given, size)
-        association = self._association_for(modality)
+        association = self._association_for(frame, modality)
         self.stopwatch.lap("embedding")
         motion = self._camera_motion(frame, size, clipped, given_motion)
         self.stopwatch.lap("camera motion")
@@ -120,7 +130,7 @@ class Tracker:
 
         def embed(wanted: Indices) -> Vectors:
             self.stopwatch.lap("association")
-            embeddings = self.model.embed_boxes(frame, clipped[wanted], modality, color)
+            embeddings = self._embedder.embed_boxes(frame, clipped[wanted], modality, color)
             vectors.update(zip(wanted.tolist(), embeddings, strict=True))
             self.stopwatch.lap("embedding")
             return embeddings
@@ -129,7 +139,7 @@ class Tracker:
             tracks = self._predicted_tracks(association, size, modality)
         else:
             box_scores = np.full(len(rows), np.inf) if confidences is None else confidences[rows]
-            observations = observe(clipped, box_scores, self.settings.min_score, size)
+            observations = observe(clipped, box_scores, self.settings.min_score, size, self._usual_score.update(box_scores))
             links = association.match(observations, embed)
             self.stopwatch.lap("association")
             ids, shown = links.ids.tolist(), rows[links.rows]
@@ -143,15 +153,19 @@ class Tracker:
             )
             namings = self._name(list(sightings), modality)
             shown_scores = [None] * len(ids) if confidences is None else confidences[shown].tolist()
-            fields = zip(ids, shown.tolist(), _as_tuples(given[shown]), namings, shown_scores, strict=True)
+            steady = steadied(given[shown], links.estimates, observations, links.rows)
+            fields = zip(ids, shown.tolist(), _as_tuples(steady), namings, shown_scores, strict=True)
             tracks = [Track(track, row, box, *naming, confidence) for track, row, box, naming, confidence in fields]
         self.stopwatch.lap("naming")
+        if self.settings.report_hidden:
+            tracks += self._hidden_tracks(association, size)
+            self.stopwatch.lap("association")
         self.stopwatch.end_frame()
         return tracks
 
-    def _association_for(self, modality: Modality) -> Association:
+    def _association_for(self, frame: Frame, modality: Modality) -> Association:
         if modality not in self._figures:
-            self._figures[modality] = self.model.embed(drawn_figures(modality), modality)
+            self._figures[modality] = embed_figures(self._embedder, frame, modality)
         if self._association is None:
             self._association = Association(self.settings, self._figures[modality])
         elif modality != self._modality:  # how people look in one modality says little about the other
@@ -179,6 +193,13 @@ class Tracker:
         sightings = [Sighting(track, box, None, 0.0, True) for track, box in zip(ids, _as_tuples(clipped), strict=True)]
         fields = zip(ids, _as_tuples(boxes[rows]), self._name(sightings, modality), strict=True)
         return [Track(track, None, box, *naming, predicted=True) for track, box, naming in fields]
+
+    def _hidden_tracks(self, association: Association, size: Size) -> list[Track]:
+        ids, boxes = association.hidden()
+        rows, _ = within_frame(boxes, size)
+        naming = _HIDDEN if self._namer else _NO_GALLERY
+        fields = zip(ids[rows].tolist(), _as_tuples(boxes[rows]), strict=True)
+        return [Track(track, None, box, *naming, predicted=True) for track, box in fields]
 
     def _name(self, sightings: list[Sighting], modality: Modality) -> list[Naming]:
         return self._namer.update(sightings, modality, self._time) if self._namer else [_NO_GALLERY] * len(sightings)
