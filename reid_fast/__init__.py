@@ -9,16 +9,18 @@ from reid_fast.core.errors import ReidError
 if TYPE_CHECKING:
     from reid_fast.onboard.detection.detector import Detector
     from reid_fast.onboard.gallery.gallery import Gallery
+    from reid_fast.onboard.tracking.embedders import BoxEmbedder
     from reid_fast.onboard.tracking.settings import TrackerSettings
     from reid_fast.onboard.tracking.tracker import Tracker
     from reid_fast.onboard.video.reader import read_video
     from reid_fast.runtime.load import load
 
 __version__ = "0.3.0"
-__all__ = ["Detector", "Gallery", "ReidError", "Tracker", "TrackerSettings", "__version__", "load", "read_video"]
+__all__ = ["BoxEmbedder", "Detector", "Gallery", "ReidError", "Tracker", "TrackerSettings", "__version__", "load", "read_video"]
 
 # Each of these is imported when it is first used, so that a program pays only for what it needs.
 _MODULES = {
+    "BoxEmbedder": "reid_fast.onboard.tracking.embedders",
     "Detector": "reid_fast.onboard.detection.detector",
     "Gallery": "reid_fast.onboard.gallery.gallery",
     "Tracker": "reid_fast.onboard.tracking.tracker",

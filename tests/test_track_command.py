@@ -16,7 +16,7 @@ from PIL import Image
 
 from reid_fast import ReidError
 from tests.doubles import constant_detector
-from tests.helpers import environment, python
+from tests.helpers import SHARED, environment, needs_real_data, python
 
 av = pytest.importorskip("av")
 
@@ -254,3 +254,22 @@ def test_a_video_goes_into_a_named_pipe(start, clip, tmp_path):
     os.mkfifo(pipe := tmp_path / "out.mkv")
     with start(clip, *BOXES, "--video", pipe, "--mot", os.devnull) as process:
         assert (len(read(pipe)), process.wait()) == (8, 0)
+
+
+@needs_real_data
+@pytest.mark.parametrize(
+    ("case", "arguments", "expected"),
+    [
+        ("boxes-every-8th-frame", ["frames"], dict.fromkeys(range(1, 34, 8), 1)),
+        ("no-overlap-2fps", ["frames", "--fps", 2], dict.fromkeys(range(1, 7), 1)),
+        ("lone-return", ["clip.mkv"], dict.fromkeys([*range(1, 16), *range(46, 61)], 1)),
+        ("stranger-takes-id", ["clip.mkv"], dict.fromkeys(range(1, 16), 1) | dict.fromkeys(range(19, 49), 2)),
+    ],
+)
+def test_the_reported_cases_get_the_right_ids(cli, bundles, case, arguments, expected):
+    """`test_tracker.py` has a generated equivalent of each."""
+    folder, (source, *options) = SHARED.parent / "cases" / case, arguments
+    boxes = "--modality", "visible", "--detections", folder / "det.txt"
+    lines = parsed(cli("track", bundles["fp32"], folder / source, *boxes, *options).out)
+    found = [(line["frame"], track["id"]) for line in lines for track in line["tracks"]]
+    assert found == list(expected.items())
