@@ -42,7 +42,9 @@ def boxmot(name, model, options, shots):
     tracker = create_tracker(TrackerSpec(name, options=tuple(sorted((options | {"use_cmc": False}).items()))))
     blank, tracks = np.zeros((*shots[0].size, 3), np.uint8), []
     for shot in shots:
-        boxes, scores, vectors = (torch.tensor(x).float() for x in (shot.boxes, shot.scores.clip(0,1), shot.vectors[model]))
+        boxes, scores, vectors = (
+            torch.tensor(x).float() for x in (shot.boxes, shot.scores.clip(0, 1), shot.vectors[model])
+        )
         classes = torch.zeros(len(scores), dtype=torch.int64)
         found = tracker.update(Detections(Boxes(boxes), scores, classes, "clip", embeddings=vectors), blank)
         tracks.append((found.track_ids.numpy(), found.geometry.values.numpy()))

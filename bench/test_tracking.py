@@ -51,9 +51,10 @@ def test_against_the_peers(models, clips, record):
     # The cached arrays stand for the whole tracker.
     tracker, shots = reid_fast.Tracker(models[own]), read["tud_campus"][0]
     frames = find_source(str(clips / "video" / "tud_campus" / "video.mp4")).read()
-    for frame, shot, links in zip(frames, shots, mot.follow(shots, own, figures[own]), strict=True):
+    for frame, shot, (ids, boxes, rows) in zip(frames, shots, mot.follow(shots, own, figures[own]), strict=True):
         tracks = tracker.update(frame.pixels(), shot.boxes, "visible", shot.time, shot.scores)
-        assert [(track.id, track.row) for track in tracks] == list(zip(links.ids, links.rows, strict=True))
+        assert [(track.id, track.row) for track in tracks] == list(zip(ids, rows, strict=True))
+        np.testing.assert_allclose([track.box for track in tracks], boxes)
 
     def row(run, shots_by_clip):
         tracks = {name: run(shots) for name, shots in shots_by_clip.items()}

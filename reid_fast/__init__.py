@@ -16,7 +16,17 @@ if TYPE_CHECKING:
     from reid_fast.runtime.load import load
 
 __version__ = "0.3.0"
-__all__ = ["BoxEmbedder", "Detector", "Gallery", "ReidError", "Tracker", "TrackerSettings", "__version__", "load", "read_video"]
+__all__ = [
+    "BoxEmbedder",
+    "Detector",
+    "Gallery",
+    "ReidError",
+    "Tracker",
+    "TrackerSettings",
+    "__version__",
+    "load",
+    "read_video",
+]
 
 # Each of these is imported when it is first used, so that a program pays only for what it needs.
 _MODULES = {

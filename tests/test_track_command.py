@@ -118,6 +118,15 @@ def test_boxes_without_scores_are_followed_between_the_detectors_frames(cli, bun
     assert tracks[17]["box"] == pytest.approx([35, 4, 55, 44], abs=1.5)  # last seen at 31
 
 
+@pytest.mark.parametrize(("options", "expected"), [([], [(1, False), (2, True)]), (["--no-hidden"], [(1, False)])])
+def test_someone_behind_another_is_predicted_unless_that_is_refused(cli, bundles, tmp_path, options, expected):
+    clip = encode(str(tmp_path / "clip.mp4"), shades(1) * 10, rate=10)
+    in_front, behind = (f"{k},-1,25,12,30,40\n" for k in range(1, 11)), (f"{k},-1,35,8,14,30\n" for k in range(1, 10))
+    Path("det.txt").write_text("".join([*in_front, *behind]))
+    last = parsed(cli("track", bundles["fp32"], clip, *BOXES, *options).out)[-1]
+    assert [(track["id"], track["predicted"]) for track in last["tracks"]] == expected
+
+
 @pytest.mark.parametrize(("option", "name"), [("--mot", "out.txt"), ("--video", "out.mkv")])
 def test_an_earlier_output_is_replaced_only_when_asked(cli, bundles, clip, option, name):
     Path(name).write_bytes(earlier := b"earlier" * 10**4)

@@ -179,6 +179,53 @@ def test_a_faint_newcomer_waits_and_a_faint_flash_is_never_reported(settings, fr
     assert shown.count(2) == (1 if settings else 0)
 
 
+def passing_behind(frames=30):
+    """At ten frames a second, green walks behind red, who stands still. Gives each frame, its boxes and green's box."""
+    for k in range(frames):
+        frame, red, green = GROUND.copy(), (200, 100, 270, 260), (100 + 8 * k, 110, 140 + 8 * k, 230)
+        for colour, (x1, y1, x2, y2) in (("green", green), ("red", red)):
+            frame[y1:y2, x1:x2] = COLOURS[colour]
+        yield frame, [red] if 190 < green[0] < 240 else [red, green], green
+
+
+@pytest.mark.parametrize("report_hidden", [False, True])
+def test_someone_behind_another_is_reported_only_if_asked(report_hidden):
+    tracker = reid_fast.Tracker(ColourModel(), settings=TrackerSettings(report_hidden=report_hidden))
+    for k, (frame, boxes, green) in enumerate(passing_behind()):
+        tracks = tracker.update(frame, boxes, "visible", k / 10)
+        hidden = [(2, None, True)] if report_hidden else []
+        assert [(t.id, t.row, t.predicted) for t in tracks[1:]] == ([(2, 1, False)] if len(boxes) == 2 else hidden)
+        for track in tracks[1:]:
+            np.testing.assert_allclose(track.box, green, atol=8)
+
+
+def test_someone_who_vanishes_in_the_open_is_not_reported_as_hidden():
+    scene = Scene(settings=TrackerSettings(report_hidden=True))
+    scene.show(("red", 10), ("green", 100), frames=10)
+    assert scene.ids(("red", 10)) == [1]
+
+
+def test_a_box_around_two_people_for_a_moment_starts_no_track():
+    tracker, pair, both = (
+        reid_fast.Tracker(ColourModel()),
+        [(100, 50, 140, 170), (145, 50, 185, 170)],
+        (100, 50, 185, 170),
+    )
+    for k in range(20):
+        boxes, scores = ([*pair, both], [0.8, 0.8, 0.9]) if 10 <= k < 13 else (pair, [0.8, 0.8])
+        assert [(t.id, t.row) for t in tracker.update(GROUND, boxes, "visible", k / 10, scores)] == [(1, 0), (2, 1)]
+
+
+@pytest.mark.parametrize(("score", "most_left", "least_left"), [(0.8, 0.65, 0), (1, 1, 1), (None, 1, 1)])
+def test_a_detectors_boxes_are_steadied_and_labelled_ones_are_not(score, most_left, least_left):
+    tracker, truth = reid_fast.Tracker(ColourModel()), np.array([200, 100, 260, 260])
+    given = truth + np.random.default_rng(0).normal(0, 4, (60, 1)) * [-1, -1, 1, 1]  # the box swells and shrinks
+    reported = [
+        tracker.update(GROUND, [box], "visible", k / 30, score and [score])[0].box for k, box in enumerate(given)
+    ]
+    assert least_left <= np.abs(reported - truth).mean() / np.abs(given - truth).mean() <= most_left
+
+
 def test_a_weak_box_far_from_every_track_is_not_embedded():
     scene, boxes = Scene(), [(10, 10, 30, 50), (400, 300, 420, 340)]
     scene.tracker.update(GROUND, boxes[:1], "visible", 0)

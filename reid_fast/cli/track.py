@@ -65,6 +65,7 @@ def track(
     every: Annotated[
         int, Option(min=1, metavar="N", help="Detect in every Nth frame, and predict the boxes in between.")
     ] = 1,
+    hidden: Annotated[bool, Option(help="Report people who are behind someone else, at their predicted place.")] = True,
     tiles: Tiles = 1,
     detector_family: DetectorFamily = None,
     person_class: Annotated[int | None, Option(min=0, help="The detector's or MOT file's class for people.")] = None,
@@ -102,7 +103,8 @@ def track(
         from reid_fast.onboard.detection.detector import Detector
 
         detect = boxes_from_detector(Detector(detector, backend.value, tiles, person_class, detector_family), color)
-    tracker = reid_fast.Tracker(embedder, enrolled, min_score=min_score, memory=memory)
+    settings = reid_fast.TrackerSettings(min_score=min_score, memory=memory, report_hidden=hidden)
+    tracker = reid_fast.Tracker(embedder, enrolled, settings=settings)
 
     frame_number = mot_file.frame_number if mot_file else int
     with _stopping(frames.stop), closing(outputs), frames:

@@ -18,7 +18,7 @@ from reid_fast.onboard.tracking.appearance import Appearance
 from reid_fast.onboard.tracking.camera import Affine
 from reid_fast.onboard.tracking.lifecycle import State
 from reid_fast.onboard.tracking.motion import Measurements, Motion, measure
-from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations, areas_of, intersections
+from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations, areas_of, intersections, ious
 from reid_fast.onboard.tracking.returns import return_evidence
 from reid_fast.onboard.tracking.settings import TrackerSettings
 
@@ -28,15 +28,20 @@ _WEAK_BOX = -10.5  # for a box of no strength
 _DUPLICATE_BOX = -2.5  # for a box that coincides with a better one
 _WEAK_TRACK = -2.2  # for a track whose boxes had no strength
 _TENTATIVE_TRACK = -6.0
+_MISSED_TRACK, _MISSED_TIME = -1.0, 0.2  # the odds fall with this power of the time missed, beyond these seconds
+_MOST_APPEARANCE = 6.0  # a crop may show whoever or whatever stands in front, so no likeness is proof
 _WEAK_BOX_GATE = 0.0  # the evidence from motion without which a weak box is not even embedded
 _CONTRADICTED = -2.0  # appearance below this suggests that the track has passed to someone else
 
 # A lost track is hidden while this share of its box is covered, and its place is known to this share of its size.
 _HIDDEN_SHARE, _HIDDEN_UNCERTAINTY = 0.5, 0.5
 
-_EXCUSE = 0.0
+# A box that starts a track may be a second or a misshapen box of someone who was seen within these seconds.
+_RECENT = 1.0
+_MISSHAPEN_WEAKNESS = 0.1  # a box this far below full strength may be misshapen
+
 _STRENGTH_SPAN = 0.5  # seconds
-_CERTAIN_MOTION = 3.0
+_CERTAIN_MOTION = 3.0  # the evidence from motion that leaves no doubt
 
 
 class Links(NamedTuple):
@@ -122,8 +127,9 @@ class Association:
         gaps = self._time - self._tracks["last_seen"][candidates]
         appearance = self._appearance.evidence(candidates, similarities, observations, gaps)
 
-        prior = _prior_evidence(self._tracks[candidates], observations)
-        pairs = _best_pairs(allowed * (prior + motion + self._settings.appearance_weight * appearance))
+        prior = _prior_evidence(self._tracks[candidates], observations, self._boxes_time)
+        looks = self._settings.appearance_weight * np.minimum(appearance, _MOST_APPEARANCE)
+        pairs = _best_pairs(allowed * (prior + motion + looks))
         tracks, rows = candidates[pairs[0]], pairs[1]
         continuous = np.zeros(len(observations.boxes), bool)
         continuous[rows] = lifecycle.is_unbroken(self._tracks[tracks], self._time) & (appearance[pairs] > _CONTRADICTED)
@@ -144,10 +150,13 @@ class Association:
         tracks, rows = tracks[order], rows[order]
         self._tracks["near_border"][tracks] = observations.near_border[rows]
 
-        returned, earlier = self._find_returns(tracks, measurements.take(rows))
+        overlaps, next_time = self._overlaps(tracks, rows, observations), self._time + interval
+        may_return = lifecycle.may_be_a_return(self._tracks[tracks], overlaps, next_time, self._settings)
+        returned, earlier = self._find_returns(tracks, np.flatnonzero(may_return), measurements.take(rows))
         continuous[rows[returned]] = False
         self._merge(tracks[returned], earlier)
-        self._confirm(tracks, rows, observations, interval)
+        confirmed = lifecycle.is_confirmed(self._tracks[tracks], overlaps, next_time, self._settings)
+        self._give_ids(tracks[confirmed & observations.strong[rows]])
         ids = self._tracks["id"][tracks]
         estimates = self._motion.boxes(tracks)
 
@@ -200,12 +209,29 @@ class Association:
             self._appearance.add(vectors[rows], observations.quality[rows])
         return np.arange(first, len(self._tracks))
 
-    def _find_returns(self, tracks: Indices, measurements: Measurements) -> tuple[Indices, Indices]:
-        """Which of these `tracks`, now at `measurements`, are people who were lost; and those people's tracks.
+    def _overlaps(self, tracks: Indices, rows: Indices, observations: Observations) -> Floats:
+        """For each tentative one of these tracks, from 0 to 1: how far its box may belong to someone else.
+
+        Where people meet, a detector draws boxes around two of them, or around a person and what hides them. Such a
+        box fits no track, and would start one. It shows by lying on a better box, or on a track.
+        """
+        overlaps = np.zeros(len(tracks))
+        doubted = ~lifecycle.has_id(self._tracks[tracks]) & ~observations.certain[rows]
+        if doubted.any():
+            rows, unseen = rows[doubted], self._time - self._tracks["last_seen"]
+            recent = np.flatnonzero(lifecycle.has_id(self._tracks) & (unseen < _RECENT))
+            # A box of full strength that a lost track has turned down is a stranger in the same place.
+            misshapen = np.minimum((1 - observations.strength[rows]) / _MISSHAPEN_WEAKNESS, 1)
+            weights = np.where(self._tracks["state"][recent, None] == State.LOST, misshapen, 1)
+            on_track = weights * ious(self._motion.boxes(recent), observations.boxes[rows])
+            overlaps[doubted] = np.maximum(on_track.max(axis=0, initial=0), observations.duplication[rows])
+        return overlaps
+
+    def _find_returns(self, tracks: Indices, positions: Indices, measurements: Measurements) -> tuple[Indices, Indices]:
+        """Which of these `positions` in `tracks`, now at `measurements`, are people who were lost; and their tracks.
 
         One picture seldom settles that. So a new track is compared again in each frame, by the mean of its pictures.
         """
-        positions = np.flatnonzero(lifecycle.may_be_a_return(self._tracks[tracks], self._time, self._settings))
         known = np.flatnonzero(lifecycle.has_id(self._tracks) & (self._appearance.weights > 0))
         new = tracks[positions]
         if not lifecycle.ended_before(self._tracks[known], self._tracks[new]).any():
@@ -223,17 +249,10 @@ class Association:
             self._tracks["first_seen"][track] = self._tracks["first_seen"][before]
             self._tracks["state"][track] = State.TRACKED
 
-    def _confirm(self, tracks: Indices, rows: Indices, observations: Observations, interval: float) -> None:
-        """Give an id to each tentative track that is ready, if the next boxes come after `interval` seconds."""
-        present = self._tracks[tracks]
-        waiting = ~lifecycle.has_id(present) & observations.strong[rows]
-        if waiting.any():
-            ready = lifecycle.is_confirmed(
-                present, observations.duplication[rows], self._time + interval, self._settings
-            )
-            for track in tracks[waiting & ready]:
-                self._tracks["id"][track] = next(self._ids)
-                self._tracks["state"][track] = State.TRACKED
+    def _give_ids(self, tracks: Indices) -> None:
+        for track in tracks:
+            self._tracks["id"][track] = next(self._ids)
+            self._tracks["state"][track] = State.TRACKED
 
     def _drop(self, dropped: Mask) -> None:
         if dropped.any():
@@ -242,10 +261,14 @@ class Association:
             self._appearance.keep(~dropped)
 
 
-def _prior_evidence(tracks: lifecycle.Tracks, observations: Observations) -> Floats:
-    """(tracks, boxes): what speaks for a pair before its place and looks are compared."""
+def _prior_evidence(tracks: lifecycle.Tracks, observations: Observations, boxes_time: float) -> Floats:
+    """(tracks, boxes): what speaks for a pair before its place and looks are compared.
+
+    `boxes_time` is that of the last frame with any boxes.
+    """
     of_track = _WEAK_TRACK * (1 - tracks["strength"]) + _TENTATIVE_TRACK * ~lifecycle.has_id(tracks)
-    of_box = _WEAK_BOX * (1 - observations.strength) * (1 - _EXCUSE * observations.occlusion) + _DUPLICATE_BOX * observations.duplication
+    of_track += _MISSED_TRACK * np.log1p((boxes_time - tracks["last_seen"]) / _MISSED_TIME)
+    of_box = _WEAK_BOX * (1 - observations.strength) + _DUPLICATE_BOX * observations.duplication
     return _PRIOR + of_track[:, None] + of_box
 
 

@@ -39,7 +39,7 @@ TRACK = np.dtype(
 BRIEF_GAP = 0.5  # seconds without a box that are the detector's lapse, and not the person's absence
 _TENTATIVE_GAP = 0.1  # seconds for which a tentative track may be passed over
 _CERTAIN_STRENGTH = 0.9  # from which a new track does not wait
-_DUPLICATE_WAIT = 1.7  # how many times `confirm_time` is added for a box that coincides with a better one
+_OVERLAP_WAIT = 2.5  # how many times `confirm_time` is added for a box that coincides with someone else's
 _HANDOVER = 0.3  # seconds for which one person may have two tracks, as the old one ends on stray boxes
 
 
@@ -62,10 +62,11 @@ def is_carried(tracks: Tracks, time: float, settings: TrackerSettings) -> Mask:
     return time - tracks["last_seen"] <= settings.max_gap
 
 
-def is_confirmed(tracks: Tracks, duplication: Floats, next_time: float, settings: TrackerSettings) -> Mask:
-    """Whether a new track has waited long enough, or would have waited too long by `next_time`, the next boxes'."""
+def is_confirmed(tracks: Tracks, overlaps: Floats, next_time: float, settings: TrackerSettings) -> Mask:
+    """Whether a tentative track has waited long enough, or would have waited too long by `next_time`, the next boxes'."""
     doubt = np.maximum(_CERTAIN_STRENGTH - tracks["strength"], 0) / (_CERTAIN_STRENGTH - STARTING_STRENGTH)
-    return next_time - tracks["first_seen"] >= settings.confirm_time * (doubt + _DUPLICATE_WAIT * duplication)
+    wait = settings.confirm_time * (doubt + _OVERLAP_WAIT * overlaps)
+    return ~has_id(tracks) & (next_time - tracks["first_seen"] >= wait)
 
 
 def is_unbroken(tracks: Tracks, time: float) -> Mask:
@@ -79,9 +80,11 @@ def may_be_hidden(tracks: Tracks, time: float, settings: TrackerSettings) -> Mas
     return (tracks["state"] == State.LOST) & settled & ~tracks["near_border"] & is_carried(tracks, time, settings)
 
 
-def may_be_a_return(tracks: Tracks, time: float, settings: TrackerSettings) -> Mask:
-    """Whether the track is new enough to take over an earlier id."""
-    return ~has_id(tracks) | (time - tracks["first_seen"] < settings.return_window)
+def may_be_a_return(tracks: Tracks, overlaps: Floats, next_time: float, settings: TrackerSettings) -> Mask:
+    """Whether a track in view is new enough to take over an earlier id, and is no stray box of someone else."""
+    is_someone = next_time - tracks["first_seen"] >= settings.confirm_time * _OVERLAP_WAIT * overlaps
+    is_new = tracks["last_seen"] - tracks["first_seen"] < settings.return_window
+    return np.where(has_id(tracks), is_new, is_someone)
 
 
 def ended_before(earlier: Tracks, later: Tracks) -> Mask:

@@ -18,8 +18,6 @@ _BOX_NOISE = np.array([0.025, 0.025, 0.12, 0.054])  # of a box at full strength
 _DRIFT = np.array([0.046, 0.046, 0.2, 0.095])  # of the random walk in one second
 
 _WEAK_BOX_NOISE = 2.0  # how many times that noise is added for a box of no strength
-_CROWDED_BOX_NOISE = 0.0
-_OUTLIER = 0.0
 _ACCELERATION = 0.32  # the change of velocity in one second, as a share of the usual speed
 _PARALLAX = 0.2  # the share of the camera's motion by which a person may move otherwise than the background
 _VELOCITY_LIFETIME = 10.0  # seconds, after which an unseen person is not expected to be going the same way
@@ -48,7 +46,7 @@ def measure(observations: Observations) -> Measurements:
     """The coordinates of a frame's boxes, and their noise."""
     starts, ends = observations.boxes[:, :2], observations.boxes[:, 2:]
     coordinates = np.concatenate([(starts + ends) / 2, np.log(ends - starts)], axis=1)
-    doubt = _WEAK_BOX_NOISE * (1 - observations.strength) + _CROWDED_BOX_NOISE * observations.crowding
+    doubt = _WEAK_BOX_NOISE * (1 - observations.strength)
     noise = _units(coordinates) * _BOX_NOISE * (1 + doubt[:, None])
     height, width = observations.frame_size
     return Measurements(coordinates, noise**2, height * width)
@@ -127,8 +125,6 @@ class Motion:
         state = self._state[:, tracks]
         position, velocity, variance, covariance, velocity_variance = state
         innovation, spread = measurements.coordinates - position, variance + measurements.variances
-        surprise = (innovation**2 / spread).sum(axis=1, keepdims=True)
-        spread = variance + measurements.variances * (1 + _OUTLIER * surprise)
         gain, velocity_gain = variance / spread, covariance / spread
         position += gain * innovation
         velocity += velocity_gain * innovation

@@ -113,6 +113,12 @@ def intersections(first: Boxes, second: Boxes) -> Floats:
     return np.asarray(np.maximum(widths, 0) * np.maximum(heights, 0))
 
 
+def ious(first: Boxes, second: Boxes) -> Floats:
+    """(first, second): the intersection over union of each pair of boxes."""
+    shared = intersections(first, second)
+    return np.asarray(shared / (areas_of(first)[:, None] + areas_of(second) - shared))
+
+
 def steadied(given: Boxes, estimates: Boxes, observations: Observations, rows: Indices) -> Boxes:
     """The boxes to report for these `rows`, from those `given` for them and their tracks' `estimates`.
 

@@ -20,7 +20,7 @@ class TrackerSettings:
         max_gap: How long motion carries a track without a box. After that only `return_similarity` can bring it
             back. Longer bridges long occlusions, and lets a track pass to a lookalike nearby.
         confirm_time: How long a new track with boxes at `min_score` goes unreported. One with high scores is reported
-            at once, and one that overlaps a better box waits longer. Longer hides more false boxes, and shows faint
+            at once, and one that lies on someone else waits longer. Longer hides more false boxes, and shows faint
             people later. With 0, every new track is reported at once.
         motion_noise: A factor on how far people may stray from their predicted path. Raise it for sport or a jerky
             camera, at the price of more swaps between neighbours who look alike.

@@ -139,7 +139,9 @@ class Tracker:
             tracks = self._predicted_tracks(association, size, modality)
         else:
             box_scores = np.full(len(rows), np.inf) if confidences is None else confidences[rows]
-            observations = observe(clipped, box_scores, self.settings.min_score, size, self._usual_score.update(box_scores))
+            observations = observe(
+                clipped, box_scores, self.settings.min_score, size, self._usual_score.update(box_scores)
+            )
             links = association.match(observations, embed)
             self.stopwatch.lap("association")
             ids, shown = links.ids.tolist(), rows[links.rows]
