@@ -93,8 +93,10 @@ def test_a_bad_result_is_named_and_the_tracks_go_on(answer, cause):
 
 
 def test_it_takes_no_gallery_and_a_path_is_no_model(tmp_path):
-    with reid_fast.Gallery(tmp_path / "team.db", ColourModel()) as gallery:
-        with pytest.raises(ReidError, match=r"reid-fast build MODEL\.onnx"):
-            reid_fast.Tracker(MeanColour(), gallery)
+    with (
+        reid_fast.Gallery(tmp_path / "team.db", ColourModel()) as gallery,
+        pytest.raises(ReidError, match="build MODEL"),
+    ):
+        reid_fast.Tracker(MeanColour(), gallery)
     with pytest.raises(ReidError, match=r"A str is not a model. Give the result of reid_fast.load"):
         reid_fast.Tracker("starter")

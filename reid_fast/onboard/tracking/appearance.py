@@ -34,6 +34,7 @@ _SPREAD = 0.22  # where that similarity's standard deviation is larger, all evid
 _FIRST_SIMILARITY_SAMPLES, _SIMILARITY_SAMPLES = 1, 300
 
 _OCCLUSION_LOSS = 0.7  # the share of that similarity which a wholly covered box loses
+_OCCLUDED_FLOOR = 6.0  # times the logarithm of the share covered: the most that a covered box speaks against anyone
 _SLOPE = 43.0  # of the evidence in the similarity, for each unit of the expected similarity
 _NEUTRAL = 0.4  # the share of the expected similarity that is evidence neither way
 
@@ -165,7 +166,8 @@ class Appearance:
         )
         least = np.maximum(self.least_similarity(gaps)[:, None], _LEAST_SHARE * expected)
         clarity = (1 - observations.crowding) ** 2 * observations.quality
-        return ratios + clarity * self.contradiction(tracks, similarities, least)
+        floor = _OCCLUDED_FLOOR * np.log(observations.occlusion + 1e-30)  # its crop may show only the person in front
+        return np.maximum(ratios + clarity * self.contradiction(tracks, similarities, least), floor)
 
     def least_similarity(self, gaps: Floats) -> Floats:
         """How unlike their track someone can look after these seconds: little, where people's looks are steady."""

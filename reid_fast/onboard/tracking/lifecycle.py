@@ -63,7 +63,7 @@ def is_carried(tracks: Tracks, time: float, settings: TrackerSettings) -> Mask:
 
 
 def is_confirmed(tracks: Tracks, overlaps: Floats, next_time: float, settings: TrackerSettings) -> Mask:
-    """Whether a tentative track has waited long enough, or would have waited too long by `next_time`, the next boxes'."""
+    """Whether a tentative track has waited long enough, or will have when the next boxes come at `next_time`."""
     doubt = np.maximum(_CERTAIN_STRENGTH - tracks["strength"], 0) / (_CERTAIN_STRENGTH - STARTING_STRENGTH)
     wait = settings.confirm_time * (doubt + _OVERLAP_WAIT * overlaps)
     return ~has_id(tracks) & (next_time - tracks["first_seen"] >= wait)

@@ -14,6 +14,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.progress import progress
 from reid_fast.core.types import Boxes, Color, Modality, Pixels
 from reid_fast.data.preprocess import for_display, to_intensity
+from reid_fast.embedder import Embedder
 from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
@@ -137,6 +138,7 @@ class _CurrentPicture:
     def __init__(self, tracker: Tracker, modality: Modality | None, color: Color) -> None:
         self.modality = modality
         self.unreadable_frames = 0
+        assert isinstance(tracker.model, Embedder)
         self._model, self._color = tracker.model, color
         self._any_readable = False
         self._last_was_readable = False
