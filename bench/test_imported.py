@@ -2,7 +2,8 @@
 
     pytest bench/test_imported.py --benchmark --models DIR --data DIR [--unseen DIR]
 
---models holds any of the files in `MODELS`. The bundles are built with --data, and scored on that and on --unseen.
+--models holds any of the files in `MODELS`. int8 is calibrated on --data, and all are scored on that and on --unseen.
+The GPU's graphs are slow to emulate, and are scored on the last of the two only.
 """
 
 from functools import cache, partial
@@ -103,7 +104,8 @@ def built(request, data, tmp_path_factory):
             pytest.skip(f"needs {file}")
         folder, imported = tmp_path_factory.mktemp(name), ImportOptions(PRESETS[MODELS[name]])
         for precision in PRECISIONS:
-            build_bundle(file, folder / precision, Options(precision, "cpu", data, imported=imported))
+            calibration = data if precision == "int8" else None
+            build_bundle(file, folder / precision, Options(precision, "cpu", calibration, imported=imported))
         return Stock(file), {precision: folder / precision for precision in PRECISIONS}
 
     return build
@@ -113,13 +115,14 @@ def built(request, data, tmp_path_factory):
 def test_accuracy(name, built, data, request, record):
     stock, bundles = built(name)
     embed, changes = stock.embedder(ONNX_RUNTIME, 1), []
-    for folder in map(Path, filter(None, (data, request.config.getoption("reid_unseen")))):
+    folders = [Path(folder) for folder in (data, request.config.getoption("reid_unseen")) if folder]
+    for folder in folders:
         protocols = read_dataset(folder, 1).protocols[:1]
         vectors = np.vstack([embed(stock.read(sample.path)[None]) for sample in samples_of(protocols)])
         scores = {"Its own file": score(protocols, vectors)[0].mean_ap}
         for precision, bundle in bundles.items():
             scores[precision] = evaluate(reid_fast.load(bundle, "cpu", threads=1), protocols)[0].mean_ap
-        for precision in PRECISIONS[1:]:
+        for precision in PRECISIONS[1:] if folder == folders[-1] else ():
             scores[f"GPU's {precision}"] = evaluate(emulated(Bundle.open(bundles[precision])), protocols)[0].mean_ap
         cells = {column: f"{100 * value:.2f}" for column, value in scores.items()}
         record("Imported models: mAP", {"Model, data": f"{name}, {folder.name}", **cells})

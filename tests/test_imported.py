@@ -188,6 +188,18 @@ def test_batches_and_opsets(tmp_path, body, batch, opset, largest):
     assert max_batch == largest
 
 
+def test_a_network_that_standardises_each_picture_is_not_judged_on_flat_ones(cli, tmp_path):
+    standardise = """
+        mean = ReduceMean <axes = [1, 2, 3]> (x)
+        centred = Sub (x, mean)
+        deviation = ReduceL2 <axes = [1, 2, 3]> (centred)
+        level = Div (centred, deviation)
+    """
+    file = network(tmp_path / "m.onnx", standardise + PLAIN.replace("(x,", "(level,"))
+    result = cli("build", file, "--preset", "intel", "--backend", "cpu")
+    assert result.ok, result.err
+
+
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()

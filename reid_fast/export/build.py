@@ -178,13 +178,14 @@ def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
 def _write(folder: Path, source: _Source, dataset: Dataset | None, options: Options) -> dict[str, Probes]:
     """All but the report. Gives the probes to check it on."""
     reference, precision = source.reference, options.precision
-    probe_sets = {"generated": generated_probes(reference, extremes=precision != "int8")}
+    is_imported = isinstance(source, _ImportedSource)
+    probe_sets = {"generated": generated_probes(reference, extremes=precision != "int8", grainy=is_imported)}
     if dataset:
         probe_sets["data set"] = real_probes(reference, dataset)
     range_probes = [probe_sets["generated"]]
     if dataset:
         range_probes.append(calibration_probes(reference, dataset) if precision == "int8" else probe_sets["data set"])
-    writer = GraphWriter(folder, precision, range_probes, skips_narrow_layers=isinstance(source, _ImportedSource))
+    writer = GraphWriter(folder, precision, range_probes, skips_narrow_layers=is_imported)
 
     graphs, max_batch = [], options.max_batch
     for name, modalities, converted in source.graphs(probe_sets["generated"], precision):

@@ -14,15 +14,26 @@ from reid_fast.evaluation.protocols import samples_of
 from reid_fast.runtime.parity import Probes
 
 _GENERATED_PEOPLE = 8
+_GRAIN_LEVELS = 8
 _CHECKED_PER_MODALITY, _CALIBRATED_PER_MODALITY = 32, 64
 
 
-def generated_probes(reference: Embedder, extremes: bool) -> Probes:
-    """Drawn people, which can be stored as they show nobody; with `extremes`, black, white and noise too."""
+def generated_probes(reference: Embedder, extremes: bool, grainy: bool = False) -> Probes:
+    """Drawn people, which can be stored as they show nobody.
+
+    Args:
+        reference: Embeds them.
+        extremes: Add black, white and noise.
+        grainy: Black and white get a sensor's grain. A network that divides a picture by its own deviation, as Intel's
+            do, makes nothing but rounding errors of a flat one.
+    """
     rng = np.random.default_rng(1)
     people = [Appearance.random(rng) for _ in range(_GENERATED_PEOPLE)]
     shape = (*reference.size, 3)
     others = [np.zeros(shape, np.uint8), np.full(shape, 255, np.uint8), rng.integers(256, size=shape, dtype=np.uint8)]
+    if grainy:
+        grain = others[2] % _GRAIN_LEVELS
+        others[:2] = grain, 255 - grain
     pictures = {m: [draw(person, m, rng) for person in people] for m in reference.modalities}
     if extremes:
         for modality in pictures:  # infrared noise is made grey here, as many colours would be refused
