@@ -125,8 +125,8 @@ def networks(monkeypatch):
     made = []
 
     class Watched(exported.OnnxNetwork):
-        def __init__(self, model, example, backend, agree, threads):
-            super().__init__(model, example, backend, agree, threads)
+        def __init__(self, model, example, backend, agree, threads, **options):
+            super().__init__(model, example, backend, agree, threads, **options)
             self.comparison = agree
             made.append(self)
 

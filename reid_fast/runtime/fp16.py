@@ -1,6 +1,6 @@
 """Rewriting an fp32 ONNX graph to compute in fp16."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -54,31 +54,41 @@ def lower(graph: gs.Graph, stays_fp32: Callable[[gs.Node], bool]) -> None:
     graph.cleanup().toposort()
 
 
-def after_the_last_products(graph: gs.Graph) -> list[gs.Node]:
-    """The nodes of a sorted graph that are no convolution or matrix product, and lead to none."""
-    in_body: set[int] = set()
+def _leading_to(graph: gs.Graph, ops: Collection[str]) -> set[int]:
+    """The ids of a sorted graph's nodes that have one of these operations, or lead to one that has."""
+    found: set[int] = set()
     for node in reversed(graph.nodes):
         readers = (reader for tensor in node.outputs for reader in tensor.outputs)
-        if node.op in _PRODUCTS or any(id(reader) in in_body for reader in readers):
-            in_body.add(id(node))
-    return [node for node in graph.nodes if id(node) not in in_body]
+        if node.op in ops or any(id(reader) in found for reader in readers):
+            found.add(id(node))
+    return found
+
+
+def after_the_last_products(graph: gs.Graph) -> list[gs.Node]:
+    """The nodes of a sorted graph that are no convolution or matrix product, and lead to none."""
+    body = _leading_to(graph, _PRODUCTS)
+    return [node for node in graph.nodes if id(node) not in body]
+
+
+def _reads_int8(node: gs.Node) -> bool:
+    return any(producer.op == "DequantizeLinear" for tensor in node.inputs for producer in tensor.inputs)
 
 
 def with_fp16_body(model: onnx.ModelProto) -> onnx.ModelProto | None:
-    """Somebody else's network with its products in fp16. None if it has none in fp32, or is quantised.
+    """Somebody else's network with its products in fp16. None if it has none in fp32.
 
     What follows the last products stays in fp32. In a detector that is the decoding of boxes, and fp16 cannot hold a
-    coordinate above 1,024 to within half a pixel.
+    coordinate above 1,024 to within half a pixel. In a quantised network, only what follows the int8 layers changes.
     """
     graph = gs.import_onnx(onnx.shape_inference.infer_shapes(model)).toposort()
-    if any(node.op in ("DequantizeLinear", "If", "Loop", "Scan") for node in graph.nodes):
+    if any(node.op in ("If", "Loop", "Scan") for node in graph.nodes):
         return None
     outputs = {tensor.name for tensor in graph.outputs}
-    head = set(map(id, after_the_last_products(graph)))
+    body = _leading_to(graph, _PRODUCTS) - _leading_to(graph, {"DequantizeLinear"})
     lowered = {
         id(node)
         for node in graph.nodes
-        if id(node) not in head and _suits_fp16(node) and outputs.isdisjoint(tensor.name for tensor in node.outputs)
+        if id(node) in body and _suits_fp16(node) and outputs.isdisjoint(tensor.name for tensor in node.outputs)
     }
     if not any(id(node) in lowered for node in graph.nodes if node.op in _PRODUCTS):
         return None
@@ -90,4 +100,5 @@ def _suits_fp16(node: gs.Node) -> bool:
     has_known_types = all(tensor.dtype is not None for tensor in node.inputs if tensor.name)
     weights = [tensor.values for tensor in node.inputs if isinstance(tensor, gs.Constant) and is_fp32(tensor)]
     fits = all(np.abs(values).max(initial=0) <= SAFE_LIMIT for values in weights)
-    return node.op in _PRODUCTS | _CHEAP_IN_FP16 and has_known_types and fits and all(map(is_fp32, node.outputs))
+    is_plain_fp32 = all(map(is_fp32, node.outputs)) and not _reads_int8(node)
+    return node.op in _PRODUCTS | _CHEAP_IN_FP16 and has_known_types and fits and is_plain_fp32

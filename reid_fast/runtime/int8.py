@@ -1,4 +1,4 @@
-"""Other forms of an int8 graph that was quantised for the CPU, and whose quantised activations are never negative."""
+"""Other forms of an int8 graph that was quantised for the CPU: with unsigned activations, and only its convolutions."""
 
 import copy
 
@@ -32,7 +32,7 @@ def without_quantisation(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def with_signed_activations(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy for TensorRT, which has no unsigned int8: the same ranges, in 127 steps and not 255."""
+    """A copy for TensorRT, which has no unsigned int8: 127 steps on each side of zero cover the same ranges."""
     model = copy.deepcopy(model)
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     unsigned = {
@@ -41,7 +41,8 @@ def with_signed_activations(model: onnx.ModelProto) -> onnx.ModelProto:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear") and node.input[0] not in constants
     }
     for scale, zero_point in unsigned:
-        wider = numpy_helper.to_array(constants[scale]) * np.float32(255 / 127)
+        below_zero = int(numpy_helper.to_array(constants[zero_point]))  # of the 255 steps
+        wider = numpy_helper.to_array(constants[scale]) * np.float32(max(below_zero, 255 - below_zero) / 127)
         constants[scale].CopyFrom(numpy_helper.from_array(np.asarray(wider), scale))
         constants[zero_point].CopyFrom(numpy_helper.from_array(np.zeros((), np.int8), zero_point))
     del model.graph.value_info[:]

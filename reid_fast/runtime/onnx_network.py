@@ -11,12 +11,13 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from reid_fast.core.errors import ReidError
+from reid_fast.formats.bundle import Precision
 from reid_fast.runtime.backends import BACKENDS, BackendName, choose
 from reid_fast.runtime.backends.base import Backend
 from reid_fast.runtime.cache import short_hash
 from reid_fast.runtime.contest import hold_contest, winner
 from reid_fast.runtime.engine import Session, Tensors
-from reid_fast.runtime.int8 import with_signed_activations
+from reid_fast.runtime.int8 import with_signed_activations, without_quantisation
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +49,10 @@ def backend_for_onnx(name: BackendName) -> Backend:
 
 
 class OnnxNetwork:
-    """A back end may offer faster sessions than the exact one, as TensorRT does in fp16. Only real pictures can show
-    whether those find the same people. So the exact session runs until it has seen people in enough inputs, all are
-    then compared on those inputs, and the fastest that agrees is kept and remembered for this machine.
+    """A back end may offer faster sessions than the exact one, as TensorRT does in fp16 and OpenVINO in bf16. Only
+    real pictures can show whether those find the same people. So the exact session runs until it has seen people in
+    enough inputs, all are then compared on those inputs, and the fastest that agrees is kept and remembered for this
+    machine.
 
     Args:
         model: The network. Its inputs are fixed to the shapes of `example`, in place.
@@ -60,6 +62,8 @@ class OnnxNetwork:
         threads: The most CPU threads to compute with. By default, every core that the process may use.
         int8: The same network with unsigned int8 activations, as a further candidate. It is changed like `model`.
         probes: Inputs that show people. With them, the sessions are compared at once.
+        precision: Of `model`, if it has passed a check in fp16, or in int8 on a CPU. A GPU rounds int8 differently,
+            so there it has to agree with its own form in fp32 again.
     """
 
     def __init__(
@@ -71,15 +75,18 @@ class OnnxNetwork:
         threads: int | None = None,
         int8: onnx.ModelProto | None = None,
         probes: Iterable[Tensors] = (),
+        precision: Precision = "fp32",
     ) -> None:
         _fix_input_shapes(model, example)
         chosen = backend_for_onnx(backend)
-        self._openers, self._winners = chosen.sessions(model, threads)
+        if precision == "int8" and chosen.uses_gpu:
+            model, int8, precision = without_quantisation(model), model, "fp32"
+        self._openers, self._winners = chosen.sessions(model, threads, precision)
         self._contest = "session"
         if int8:
             _fix_input_shapes(int8, example)
             openers = chosen.sessions(with_signed_activations(int8) if chosen.uses_gpu else int8, threads).openers
-            self._openers["int8"] = next(iter(openers.values()))
+            self._openers["int8"] = list(openers.values())[-1]  # with any float layers in fp16
             self._contest = short_hash(int8.SerializeToString())
         self._exact, self._agree = next(iter(self._openers)), agree
         self._with_people: list[tuple[Tensors, Tensors]] = []  # inputs, and the exact outputs for them

@@ -13,10 +13,24 @@ MIN_SCORE = 0.1
 MAX_DETECTIONS = 1000
 _SAME_PERSON_IOU = 0.6
 
-# Two precisions of a detector agree if every person whom one scores this high has such a twin in the other.
-_CONFIDENT_SCORE = 0.3
-_TWIN_IOU = 0.85
-_TWIN_SCORE_GAP = 0.05
+
+class Tolerance(NamedTuple):
+    """Two precisions of a detector agree if every person whom one is confident of has a twin in the other.
+
+    Args:
+        confident_score: From which a person counts.
+        iou: The least overlap of a twin's box.
+        score_gap: The most by which a twin's score differs.
+    """
+
+    confident_score: float
+    iou: float
+    score_gap: float
+
+
+_STRICT = Tolerance(confident_score=0.3, iou=0.85, score_gap=0.05)
+# By the precision of the detector's file. An fp32 file is compared with the fp16 form that TensorRT makes of it.
+TOLERANCES = {"fp32": _STRICT, "fp16": _STRICT, "int8": Tolerance(confident_score=0.5, iou=0.7, score_gap=0.25)}
 
 
 class Detections(NamedTuple):
@@ -40,24 +54,33 @@ def suppress(found: Detections) -> Detections:
     return found.select(np.array(kept, np.intp)[:MAX_DETECTIONS])
 
 
-def same_people(exact: Detections, fast: Detections) -> bool | None:
+def same_people(exact: Detections, fast: Detections, tolerance: Tolerance) -> bool | None:
     """Whether two precisions of a detector find the same people in a picture. None if the exact one finds nobody.
 
     Args:
         exact: The full precision's boxes before suppression.
         fast: The lower precision's boxes before suppression. Rounding may change which of two near ties survives it,
             so a person's twin is looked for among them all.
+        tolerance: How near a twin has to be.
     """
-    if not (exact.scores >= _CONFIDENT_SCORE).any():
+    of_exact = twin_overlaps(exact, fast, tolerance)
+    if not len(of_exact):
         return None
-    return _have_twins(suppress(exact), fast) and _have_twins(suppress(fast), exact)
+    return bool((np.concatenate([of_exact, twin_overlaps(fast, exact, tolerance)]) >= tolerance.iou).all())
 
 
-def _have_twins(people: Detections, others: Detections) -> bool:
-    for box, score in zip(*people.select(people.scores >= _CONFIDENT_SCORE), strict=True):
-        boxes = others.boxes[np.abs(others.scores - score) <= _TWIN_SCORE_GAP]
+def confident_people(found: Detections, tolerance: Tolerance) -> Detections:
+    """Those who count in a comparison, from boxes before suppression."""
+    return suppress(found.select(found.scores >= tolerance.confident_score))
+
+
+def twin_overlaps(found: Detections, others: Detections, tolerance: Tolerance) -> NDArray[np.float64]:
+    """For each confident person in `found`, the highest IoU with one of the `others` whose score is near enough."""
+    overlaps = []
+    for box, score in zip(*confident_people(found, tolerance), strict=True):
+        boxes = others.boxes[np.abs(others.scores - score) <= tolerance.score_gap]
         shared = (np.minimum(boxes[:, 2:], box[2:]) - np.maximum(boxes[:, :2], box[:2])).clip(0).prod(axis=1)
         union = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
-        if not (shared >= _TWIN_IOU * union).any():
-            return False
-    return True
+        is_point = union <= 0  # two boxes without area are alike
+        overlaps.append(np.where(is_point, 1, shared / np.where(is_point, 1, union)).max(initial=0))
+    return np.array(overlaps, np.float64)

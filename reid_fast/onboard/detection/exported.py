@@ -6,15 +6,16 @@ from pathlib import Path
 import cv2
 import numpy as np
 import onnx
+from PIL import Image
 
 from reid_fast.core.types import Color, Pixels, Size
 from reid_fast.data.preprocess import for_display
-from reid_fast.onboard.detection.boxes import MIN_SCORE, Detections, same_people
+from reid_fast.onboard.detection.boxes import MIN_SCORE, TOLERANCES, Detections, same_people
 from reid_fast.onboard.detection.decoders import Outputs
 from reid_fast.onboard.detection.families import FAMILIES, find_family, find_person_classes
 from reid_fast.onboard.detection.graph import SIZE_INPUT, describe
 from reid_fast.runtime.backends import BackendName
-from reid_fast.runtime.engine import Tensors
+from reid_fast.runtime.engine import Session, Tensors
 from reid_fast.runtime.onnx_network import OnnxNetwork
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class ExportedModel:
 
         height, width = self._graph.size
         example = self._inputs(np.full((height, width, self._graph.channels), 0.5), self._graph.size)
-        self._network = OnnxNetwork(model, example, backend, self._agree, threads)
+        self._network = OnnxNetwork(model, example, backend, self._agree, threads, precision=self._graph.precision)
         try:
             outputs = self._as_floats(self._network.run(example))
             self.family = find_family(self._graph, outputs, family)
@@ -63,30 +64,44 @@ class ExportedModel:
     def close(self) -> None:
         self._network.close()
 
-    def detect(self, picture: Pixels) -> Detections:
-        """In the picture's own pixels, before suppression."""
-        height, width = picture.shape[:2]
-        canvas, (resized_height, resized_width) = self._resize(picture)
+    def detect(self, picture: Pixels, session: Session | None = None) -> Detections:
+        """In the picture's own pixels, before suppression. A `session` runs another form of the same network."""
+        boxes, scores = self._people((session or self._network).run(self.inputs_for(picture)))
+        if SIZE_INPUT not in self._graph.input_types:
+            (height, width), (resized_height, resized_width) = picture.shape[:2], self._resized_size(picture)
+            boxes = boxes * np.tile([width / resized_width, height / resized_height], 2)
+        return Detections(boxes, scores)
+
+    def inputs_for(self, picture: Pixels) -> Tensors:
+        """What the network is given for a prepared picture."""
+        canvas = self._resize(picture)
         if self._graph.channels == 1:
             canvas = cv2.cvtColor(canvas, cv2.COLOR_RGB2GRAY)
         elif self._family.preprocessing.bgr:
             canvas = cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR)
-        values = np.atleast_3d(cv2.LUT(canvas, self._input_levels))
-        boxes, scores = self._people(self._network.run(self._inputs(values, (height, width))))
-        if SIZE_INPUT not in self._graph.input_types:
-            boxes = boxes * np.tile([width / resized_width, height / resized_height], 2)
-        return Detections(boxes, scores)
+        return self._inputs(np.atleast_3d(cv2.LUT(canvas, self._input_levels)), picture.shape[:2])
 
-    def _resize(self, picture: Pixels) -> tuple[Pixels, Size]:
-        """The picture at the input's size, and the size of the part that is not padding."""
-        input_height, input_width = self._graph.size
+    def _resized_size(self, picture: Pixels) -> Size:
+        """The part of the input that is not padding."""
         if not self._family.preprocessing.letterbox:
-            return cv2.resize(picture, (input_width, input_height)), self._graph.size
-        scale = min(input_height / picture.shape[0], input_width / picture.shape[1])
+            return self._graph.size
+        scale = min(self._graph.size[0] / picture.shape[0], self._graph.size[1] / picture.shape[1])
         height, width = (max(round(side * scale), 1) for side in picture.shape[:2])
-        canvas = np.full((input_height, input_width, 3), _PADDING_LEVEL, np.uint8)
-        canvas[:height, :width] = cv2.resize(picture, (width, height))
-        return canvas, (height, width)
+        return height, width
+
+    def _resize(self, picture: Pixels) -> Pixels:
+        """The picture at the input's size."""
+        height, width = self._resized_size(picture)
+        shrinks = height < picture.shape[0] or width < picture.shape[1]
+        if shrinks and self._family.preprocessing.antialias:
+            resized = np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR))
+        else:
+            resized = cv2.resize(picture, (width, height))
+        if not self._family.preprocessing.letterbox:
+            return resized
+        canvas = np.full((*self._graph.size, 3), _PADDING_LEVEL, np.uint8)
+        canvas[:height, :width] = resized
+        return canvas
 
     def _inputs(self, values: Pixels, frame_size: Size) -> Tensors:
         """The graph's inputs, from HxWxC values."""
@@ -110,4 +125,4 @@ class ExportedModel:
         """Whether a lower precision's outputs show the same people. None if there is nobody to judge by."""
         if not self.person_classes:  # the family is still being found, on a blank picture
             return None
-        return same_people(self._people(exact), self._people(fast))
+        return same_people(self._people(exact), self._people(fast), TOLERANCES[self._graph.precision])

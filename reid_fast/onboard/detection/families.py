@@ -5,7 +5,7 @@ To add a family, add an entry to FAMILIES. If its outputs have a new layout, wri
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,12 +29,14 @@ class Preprocessing:
     Args:
         letterbox: The frame keeps its proportions, and is padded with grey below or to its right. Otherwise it is
             stretched over the whole input.
+        antialias: A frame is smoothed as it shrinks, as Pillow and torchvision do and OpenCV does not.
         bgr: The channels are in OpenCV's order.
         mean: Subtracted from each channel's levels, which run from 0 to 255.
         deviation: What the levels are then divided by.
     """
 
     letterbox: bool
+    antialias: bool = False
     bgr: bool = False
     mean: tuple[float, ...] = (0, 0, 0)
     deviation: tuple[float, ...] = (255, 255, 255)
@@ -44,6 +46,7 @@ _IMAGENET_MEAN, _IMAGENET_DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12,
 _LETTERBOXED = Preprocessing(letterbox=True)
 _STRETCHED = Preprocessing(letterbox=False)
 _NORMALISED = Preprocessing(letterbox=False, mean=_IMAGENET_MEAN, deviation=_IMAGENET_DEVIATION)
+_SMOOTHED, _SMOOTHED_NORMALISED = replace(_STRETCHED, antialias=True), replace(_NORMALISED, antialias=True)
 
 
 @dataclass(frozen=True)
@@ -143,13 +146,15 @@ FAMILIES = {
     ),
     "rfdetr": Family(_outputs_are("dets", "labels"), _NORMALISED, decoders.sigmoid_queries),
     "detr": Family(
-        _from_transformers(softmax=True, normalise=True, coco_logits=92), _NORMALISED, decoders.softmax_queries
+        _from_transformers(softmax=True, normalise=True, coco_logits=92), _SMOOTHED_NORMALISED, decoders.softmax_queries
     ),
     "deformable-detr": Family(
-        _from_transformers(softmax=False, normalise=True, coco_logits=91), _NORMALISED, decoders.sigmoid_queries
+        _from_transformers(softmax=False, normalise=True, coco_logits=91),
+        _SMOOTHED_NORMALISED,
+        decoders.sigmoid_queries,
     ),
     "rtdetr-logits": Family(
-        _from_transformers(softmax=False, normalise=False, coco_logits=80), _STRETCHED, decoders.sigmoid_queries
+        _from_transformers(softmax=False, normalise=False, coco_logits=80), _SMOOTHED, decoders.sigmoid_queries
     ),
 }
 

@@ -12,7 +12,9 @@ import onnx
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Size
+from reid_fast.formats.bundle import Precision
 from reid_fast.formats.detector import METADATA_KEY, DetectorSettings
+from reid_fast.runtime.int8 import is_quantised
 
 SIZE_INPUT = "orig_target_sizes"  # RT-DETR and D-FINE scale their boxes to this width and height
 _DEFAULT_SIDE = 640
@@ -35,6 +37,7 @@ class Graph:
         class_names: By class number. Empty if the file names none.
         class_count: From the names or the weights, or None if neither tells.
         settings: Those stored by `reid-fast detector`, if it wrote the file.
+        precision: The one that `reid-fast detector` checked it in. Any other file counts as fp32.
     """
 
     path: Path
@@ -47,6 +50,7 @@ class Graph:
     class_names: dict[int, str]
     class_count: int | None
     settings: DetectorSettings | None
+    precision: Precision
 
 
 def describe(path: Path, model: onnx.ModelProto) -> Graph:
@@ -84,7 +88,13 @@ def describe(path: Path, model: onnx.ModelProto) -> Graph:
         class_names=class_names,
         class_count=max(class_names) + 1 if class_names else _score_head_width(model),
         settings=settings,
+        precision=_precision(model) if settings else "fp32",
     )
+
+
+def _precision(model: onnx.ModelProto) -> Precision:
+    has_fp16_weights = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
+    return "int8" if is_quantised(model) else "fp16" if has_fp16_weights else "fp32"
 
 
 def _takes_one_picture(element_type: int, shape: list[int]) -> bool:

@@ -50,6 +50,6 @@ class Backend(ABC):
     def opener(self, bundle: Bundle, threads: int | None) -> OpenRunner:
         """A function that opens the bundle's graphs. Raises at once if one of them has to be prepared first."""
 
-    def sessions(self, model: "onnx.ModelProto", threads: int | None) -> Sessions:
-        """For somebody else's network, whose inputs have fixed shapes."""
+    def sessions(self, model: "onnx.ModelProto", threads: int | None, precision: Precision = "fp32") -> Sessions:
+        """For somebody else's network, whose inputs have fixed shapes. `precision` is the one that it is in."""
         raise NotImplementedError

@@ -7,11 +7,12 @@ from importlib.metadata import distributions
 from typing import TYPE_CHECKING
 
 from reid_fast.core.errors import ReidError
-from reid_fast.formats.bundle import Bundle, Graph
+from reid_fast.formats.bundle import Bundle, Graph, Precision
 from reid_fast.runtime.backends.base import Backend, Sessions
 from reid_fast.runtime.backends.cpu import onnx_runtime, processor
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cpu.openvino import OpenVinoSession
+from reid_fast.runtime.cache import short_hash
 from reid_fast.runtime.contest import Winners, hold_contest, time_per_image, winner
 from reid_fast.runtime.engine import Engine, OpenRunner, Runner, Session, SessionRunner
 from reid_fast.runtime.parity import TOLERANCES, Probes, require_parity, stored_probes
@@ -113,10 +114,17 @@ class CpuBackend(Backend):
     def opener(self, bundle: Bundle, threads: int | None) -> OpenRunner:
         return lambda graph: RUNTIMES[chosen_runtime(bundle, graph)](bundle, graph, threads)
 
-    def sessions(self, model: "onnx.ModelProto", threads: int | None) -> Sessions:
+    def sessions(self, model: "onnx.ModelProto", threads: int | None, precision: Precision = "fp32") -> Sessions:
+        """In fp32 there is one. As with a bundle, a lower precision lets each runtime compete, in bf16 too."""
+        from reid_fast.runtime.backends.cpu.widen import widen
+
+        if precision == "fp16":
+            widen(model)
         openers: dict[str, Callable[[], Session]] = {
             ONNX_RUNTIME: lambda: OnnxRuntimeSession(model, threads=threads),
             OPENVINO: lambda: OpenVinoSession(model.SerializeToString(), "f32", [1], threads),
+            OPENVINO_BF16: lambda: OpenVinoSession(model.SerializeToString(), "bf16", [1], threads),
         }
-        default = _usable_runtimes()[0]
-        return Sessions({default: openers[default]}, _winners("the only candidate"))
+        names = _usable_runtimes()[:1] if precision == "fp32" else _usable_runtimes(allow_bf16=True)
+        conditions = short_hash(model.SerializeToString()) if len(names) > 1 else "the only candidate"
+        return Sessions({name: openers[name] for name in names}, _winners(conditions))

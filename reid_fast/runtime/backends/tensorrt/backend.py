@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reid_fast.core.cuda import has_gpu
-from reid_fast.formats.bundle import Bundle, Graph
+from reid_fast.formats.bundle import Bundle, Graph, Precision
 from reid_fast.runtime.backends.base import NO_GPU, Backend, Sessions
 from reid_fast.runtime.backends.tensorrt.cache import CachedEngine, EngineCache, current_target
 from reid_fast.runtime.backends.tensorrt.device import adapter
@@ -68,11 +68,11 @@ class TensorRTBackend(Backend):
         engines = {graph: _cache_of(bundle, graph).require(remedy) for graph in bundle.graphs}
         return lambda graph: _open_runner(bundle, engines[graph])
 
-    def sessions(self, model: "onnx.ModelProto", threads: int | None) -> Sessions:
+    def sessions(self, model: "onnx.ModelProto", threads: int | None, precision: Precision = "fp32") -> Sessions:
         from reid_fast.runtime.fp16 import with_fp16_body
 
         # In fp32 TensorRT uses no tensor cores, as TF32 is off.
-        graphs = {"fp32": model, "fp16": with_fp16_body(model)}
+        graphs = {"fp32": model, "fp16": with_fp16_body(model)} if precision == "fp32" else {precision: model}
         serialised = {name: graph.SerializeToString() for name, graph in graphs.items() if graph}
         openers: dict[str, Callable[[], Session]] = {
             name: partial(_open_session, name, graph) for name, graph in serialised.items()
