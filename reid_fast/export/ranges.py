@@ -1,7 +1,7 @@
 """The values that a graph's tensors take, and the memory that they need."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import numpy as np
@@ -12,6 +12,7 @@ from onnx import NodeProto, TensorProto, helper
 from reid_fast.core.types import Pixels
 from reid_fast.export.trace import to_model
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
+from reid_fast.runtime.engine import Tensors
 from reid_fast.runtime.fp16 import is_fp32
 from reid_fast.runtime.parity import Probes
 
@@ -34,22 +35,33 @@ def _sum_of_squares(layer_norm: NodeProto) -> list[NodeProto]:
 
 def measure_ranges(graph: gs.Graph, probe_sets: Sequence[Probes]) -> Ranges:
     """The range of every float activation on these probes."""
+    return ranges_on_inputs(graph, (part.inputs for probes in probe_sets for part in probes.batches(_IMAGES_PER_PASS)))
+
+
+def ranges_on_inputs(graph: gs.Graph, inputs: Iterable[Tensors]) -> Ranges:
+    """The range of every float activation, with one pass for each of `inputs`."""
     floats = {name for name, tensor in graph.tensors().items() if is_fp32(tensor)}
-    model, measured = to_model(graph), []
+    model = to_model(graph)
+    measured: list[str] = []
     nodes = list(model.graph.node)
     del model.graph.node[:], model.graph.output[:]
+
+    def measure(names: list[str]) -> None:
+        for name, op in product(names, ("ReduceMin", "ReduceMax")):
+            model.graph.node.append(helper.make_node(op, [name], [f"{name}/{op}"], keepdims=0))
+            model.graph.output.append(helper.make_tensor_value_info(f"{name}/{op}", TensorProto.FLOAT, []))
+        measured.extend(names)
+
+    measure([tensor.name for tensor in graph.inputs if is_fp32(tensor)])
     for node in nodes:  # each tensor is measured as soon as it is made, so that it need not be kept
         model.graph.node.append(node)
         names = sorted(floats.intersection(node.output))
         if node.op_type == "LayerNormalization":
             model.graph.node.extend(_sum_of_squares(node))
             names.append(sum_of_squares_name(node.name))
-        for name, op in product(names, ("ReduceMin", "ReduceMax")):
-            model.graph.node.append(helper.make_node(op, [name], [f"{name}/{op}"], keepdims=0))
-            model.graph.output.append(helper.make_tensor_value_info(f"{name}/{op}", TensorProto.FLOAT, []))
-        measured += names
+        measure(names)
     session = OnnxRuntimeSession(model, optimize=False)
-    passes = [session.run(part.inputs) for probes in probe_sets for part in probes.batches(_IMAGES_PER_PASS)]
+    passes = list(map(session.run, inputs))
 
     def over_passes(output: str) -> Pixels:
         return np.array([outputs[output] for outputs in passes])

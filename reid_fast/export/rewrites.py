@@ -1,6 +1,6 @@
 """Exact rewrites of an ONNX graph that was exported elsewhere.
 
-They go by the shapes at one batch size, and cannot know every graph's intent. So the caller compares their result with
+Some go by the shapes at one batch size, and cannot know every graph's intent. So the caller compares their result with
 the original, and keeps it only if the two agree.
 """
 
@@ -47,15 +47,47 @@ def folded(model: onnx.ModelProto, name: str, shape: Sequence[int | str], output
     model.ir_version = max(model.ir_version, 4)  # from which weights need not be inputs
     opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     try:
-        with quiet():
-            if opset < OPSET:
-                model = version_converter.convert_version(model, OPSET)
-            model = optimizer.optimize(model, input_size_limit=_LARGEST_FOLDED, output_size_limit=_LARGEST_FOLDED)
-        return _with_shapes(model)
+        return with_constants_folded(version_converter.convert_version(model, OPSET) if opset < OPSET else model)
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise ReidError(
             f"The graph, of opset {opset}, cannot be converted ({error}). Export it again with opset {OPSET}."
         ) from error
+
+
+def with_constants_folded(model: onnx.ModelProto) -> gs.Graph:
+    """Whatever does not depend on the input is computed now, however large."""
+    with quiet():
+        model = optimizer.optimize(model, input_size_limit=_LARGEST_FOLDED, output_size_limit=_LARGEST_FOLDED)
+    return _with_shapes(model)
+
+
+def fold_scales_into_convolutions(graph: gs.Graph) -> None:
+    """In place. A frozen BatchNorm is exported as a Mul and an Add, which would keep its convolution out of int8."""
+    for conv in [node for node in graph.nodes if node.op == "Conv"]:
+        if not all(isinstance(tensor, gs.Constant) for tensor in conv.inputs[1:]):
+            continue
+        while (values := _channel_constants(conv.outputs[0], graph)) is not None:
+            reader, weight = conv.outputs[0].outputs[0], conv.inputs[1].values
+            bias = conv.inputs[2].values if len(conv.inputs) == 3 else np.zeros(len(weight), weight.dtype)
+            if reader.op == "Mul":
+                weight, bias = weight * values.reshape(-1, 1, 1, 1), bias * values
+            else:
+                bias = bias + values
+            result = reader.outputs.pop()
+            constants = gs.Constant(f"{result.name}/weight", weight), gs.Constant(f"{result.name}/bias", bias)
+            conv.inputs, conv.outputs = [conv.inputs[0], *constants], [result]
+    graph.cleanup().toposort()
+
+
+def _channel_constants(x: gs.Tensor, graph: gs.Graph) -> np.ndarray | None:
+    """If all that happens to a feature map is a Mul or an Add by one constant for each channel, those constants."""
+    is_output = any(x is output for output in graph.outputs)
+    if is_output or len(x.outputs) != 1 or x.outputs[0].op not in ("Mul", "Add") or len(x.shape or ()) != 4:
+        return None
+    constant = next((term for term in x.outputs[0].inputs if isinstance(term, gs.Constant)), None)
+    if constant is None or [1, 1, 1, 1, *constant.shape][-4:] not in ([1, x.shape[1], 1, 1], [1, 1, 1, 1]):
+        return None
+    return constant.values.ravel()
 
 
 def _with_shapes(model: onnx.ModelProto) -> gs.Graph:
