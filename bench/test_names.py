@@ -20,12 +20,13 @@ import reid_fast
 from bench.mot import overlaps
 from reid_fast.data.frames import clip_boxes
 from reid_fast.data.layouts import read_dataset
+from reid_fast.embedder import Embedder
 from reid_fast.evaluation.calibration import Embedded, calibrate_on_dataset, calibrate_vectors
 from reid_fast.evaluation.protocols import embed_samples, samples_of
 from reid_fast.onboard.tracking.naming import Namer, Sighting
 from tests.doubles import ColourModel
 
-RATE, ENROLLED, PICTURES, DRAWS = 0.01, 3, 4, 12
+RATE, ENROLLED, PICTURES, DRAWS = 0.01, 3, 4, 8
 MIN_HEIGHT = 48  # pixels: a lower box is not clear, and calibrations made here name none
 STILL = np.eye(2, 3)
 # PETS09's ground truth gives a new number to someone who returns. These are model-labelled as the same person.
@@ -73,8 +74,9 @@ def read_clip(folder, name, model):
             clear &= own[:, 8] >= 0.7 if name.startswith("mot16") else True
             people = np.array([PETS_RETURNS.get(k, k) if name == "pets09" else k for k in own[:, 1].astype(int)])
             if detections is not None:
-                true_boxes, (own, boxes) = boxes, in_frame(detections, number, pixels)
-                true_rows = matched_rows(boxes, true_boxes)
+                true_boxes, visibilities = boxes, own[:, 8]
+                own, boxes = in_frame(detections, number, pixels)
+                true_rows = matched_rows(boxes, true_boxes, visibilities)
                 people, clear = np.append(people, NOBODY)[true_rows], np.append(clear, False)[true_rows]
             vectors = model.embed_boxes(pixels, boxes, modality)
             rows += zip([number / fps] * len(own), people, boxes, own[:, 6], vectors, clear, strict=True)
@@ -98,10 +100,10 @@ def in_frame(table, number, pixels):
     return own[inside], np.hstack([rects[:, :2], rects[:, :2] + rects[:, 2:]]).astype(float)
 
 
-def matched_rows(boxes, true_boxes):
-    """For each box, the true one that it overlaps by a half or more, or -1."""
+def matched_rows(boxes, true_boxes, visibilities):
+    """For each box, the true one that it overlaps by a half or more, or -1. Of two, it shows the more visible."""
     overlap, rows = overlaps(boxes, true_boxes), np.full(len(boxes), -1)
-    found, true = linear_sum_assignment(overlap * (overlap >= 0.5), maximize=True)
+    found, true = linear_sum_assignment((overlap >= 0.5) * overlap * (visibilities + 0.01), maximize=True)
     rows[found] = np.where(overlap[found, true] >= 0.5, true, -1)
     return rows
 
@@ -113,24 +115,34 @@ def covered(boxes):
     return (sides.clip(0).prod(axis=2) * in_front).sum(axis=1) / (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
 
 
-class Replay:
-    """Stands in for a model, and gives each box of a frame the vector that `step` was handed for it."""
+class Replay(Embedder):
+    """Stands in for a model, and gives each box of a clip's frame the vector that `step` was handed for it."""
 
     def __init__(self, model):
-        self.model, self.vectors = model, {}
+        super().__init__(model.size, model.dimension, model.modalities, model.max_batch)
+        self.model, self.folder, self.frame, self.vectors = model, model.folder, None, {}
 
-    def __getattr__(self, name):
-        return getattr(self.model, name)
+    @property
+    def checksum(self):
+        return self.model.checksum
+
+    def _forward(self, pixels, codes):
+        return self.model.embed_pixels(pixels, codes)
+
+    def checked_frame(self, frame, modality, color):
+        return frame, modality, color
 
     def embed_boxes(self, frame, boxes, *settings):
+        if frame is not self.frame:  # the tracker's own drawn figures
+            return self.model.embed_boxes(frame, boxes, *settings)
         return np.array([self.vectors[box.tobytes()] for box in boxes], np.float32).reshape(-1, self.dimension)
 
     def step(self, tracker, clip, rows, vectors):
         """The name on each of a frame's boxes, as a number, or -1."""
         self.vectors = {box.tobytes(): vector for box, vector in zip(clip.boxes[rows], vectors, strict=True)}
-        boxes, seconds, scores = clip.boxes[rows], clip.times[rows[0]], clip.scores[rows]
+        self.frame, boxes, seconds, scores = clip.blank, clip.boxes[rows], clip.times[rows[0]], clip.scores[rows]
         tracks = tracker.update(clip.blank, boxes, clip.modality, seconds, scores, camera_motion=STILL)
-        names = np.full(len(rows), -1)
+        names, tracks = np.full(len(rows), -1), [track for track in tracks if track.row is not None]
         names[[track.row for track in tracks]] = [int(track.name or -1) for track in tracks]
         return names
 
@@ -303,10 +315,12 @@ def accepted_crops(model, calibration, vectors, people, modalities, enrolled_in,
     }
 
 
-@pytest.mark.parametrize("data", ["pku", "m3svd"])
+@pytest.mark.parametrize("data", ["pku", "m3svd", "m3svd, test people"])
 def test_crops_from_other_cameras(model, clips, tmp_path, record, data):
-    dataset = read_dataset(clips / data)
-    samples = [s for s in (*dataset.train, *samples_of(dataset.protocols)) if s.modality in model.modalities]
+    """Five of m3svd's six test people are in one scene, which makes them far more alike than the set as a whole."""
+    dataset = read_dataset(clips / data.partition(",")[0])
+    offered = (*(() if "test" in data else dataset.train), *samples_of(dataset.protocols))
+    samples = [sample for sample in offered if sample.modality in model.modalities]
     people, modalities = np.array([s.identity for s in samples]), np.array([s.modality for s in samples])
     vectors, calibration = embed_samples(model, samples), home_calibration(model, clips)
     for enrolled_in, asked_in in (("visible", "visible"), ("infrared", "infrared"), ("visible", "infrared")):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from reid_fast import Gallery, ReidError
+from reid_fast.core.types import MODALITIES
 from reid_fast.data.dataset import identities_of
 from reid_fast.data.fingerprints import without_training_people
 from reid_fast.data.layouts import read_dataset
@@ -68,6 +69,28 @@ def test_the_rate_holds_on_a_camera_that_was_not_calibrated(tmp_path, offset, le
     assert reasons.count(None) <= 0.03 * 2000
     assert (reasons.count("unfamiliar camera") > 0.04 * 2000) == (offset > 0)
     assert np.mean(recognised) >= least_recognised
+
+
+@pytest.mark.parametrize("enrolled_in", MODALITIES)
+def test_an_unfamiliar_infrared_camera_gets_hardly_a_match(tmp_path, enrolled_in):
+    rng, gallery = np.random.default_rng(0), Gallery(tmp_path / "team.db", ColourModel(dimension=64))
+    measured = filmed(100, 8, rng)
+    embedded = [Embedded(modality, np.arange(100), measured[:, k::2]) for k, modality in enumerate(MODALITIES)]
+    gallery.set_calibration(calibrate_vectors(embedded, 0.02, {}))
+
+    def accepted(offset, asked_in):
+        team = filmed(10, 14, np.random.default_rng(1), offset)
+        for number, pictures in enumerate(team):
+            gallery.add(str(number), pictures[:4], enrolled_in)
+        found = [best.accepted for (best,) in gallery.search(team[:, 4:].reshape(-1, 64), asked_in, k=1)]
+        for name in gallery.names():
+            gallery.remove(name)
+        return np.mean(found)
+
+    assert accepted(0, "infrared") >= 0.5
+    assert accepted(2, "infrared") <= 0.05
+    if enrolled_in == "visible":  # a visible camera that is as far out is still of use
+        assert accepted(2, "visible") >= 0.2
 
 
 def people_left(folder, model):

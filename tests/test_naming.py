@@ -132,15 +132,6 @@ def test_a_name_is_not_regained_by_someone_who_was_seen_beside_its_holder(galler
     assert video.names(lookalike, None, *crowd, frames=5)[0] == name
 
 
-@pytest.mark.parametrize(("frames_missed", "name"), [(2, "ann"), (10, None)])
-def test_a_box_that_flickers_keeps_its_name(gallery, frames_missed, name):
-    video = Video(gallery)
-    video.show(ANN, frames=5)
-    video.show(frames=frames_missed)
-    assert video.names(ANN, continuous=False) == [name]
-    assert video.names(ANN) == ["ann"]
-
-
 def test_names_follow_two_people_whose_tracks_are_swapped(gallery):
     video = Video(gallery)
     assert video.names(ANN, BOB, STRANGER, frames=10) == ["ann", "bob", None]

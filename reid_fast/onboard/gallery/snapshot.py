@@ -15,6 +15,9 @@ logger = logging.getLogger(__name__)
 _VECTORS_PER_TILE = 4096
 _NOVELTY_SAMPLE = 4096  # enrolled vectors
 _MAX_NOVELTY = 4  # deviations, at which nothing is accepted any more
+# Another infrared camera may be another kind of sensor, to which everyone is one bright shape. So trust ends sooner,
+# and abruptly, so as to cost little on the calibrated cameras.
+_MAX_INFRARED_NOVELTY, _ABRUPTNESS = 1.3, 4
 _SCORES_PER_BLOCK = 1 << 22  # queries times people: bounds the memory that a search takes
 
 
@@ -96,7 +99,7 @@ class Snapshot:
         subspace = self.calibration.subspaces.get(modality) if self.calibration else None
         return subspace.novelty(vectors) if subspace else np.zeros(len(vectors), np.float32)
 
-    def caution(self, query_novelty: float, enrolled: Modality) -> float:
+    def caution(self, query_novelty: float, query: Modality, enrolled: Modality) -> float:
         """The share of the threshold's cosine distance within which a match is still accepted: 1 on known cameras.
 
         A model sees pictures from an unfamiliar camera as alike, so strangers score higher than they were measured to.
@@ -106,7 +109,13 @@ class Snapshot:
             step = 1 + self.counts[enrolled].sum() // _NOVELTY_SAMPLE
             sample = np.concatenate([tile.columns.T[::step] for tile in self._tiles[enrolled]])
             self._enrolled_novelty[enrolled] = float(self.novelty(sample, enrolled).mean())
-        return caution_for((query_novelty + 2 * self._enrolled_novelty[enrolled]) / 3)
+        novelty = (query_novelty + 2 * self._enrolled_novelty[enrolled]) / 3
+        if query == enrolled == "visible":
+            return caution_for(novelty)
+        of_infrared_side = query_novelty if query == "infrared" else self._enrolled_novelty[enrolled]
+        infrared_novelty = novelty if query == enrolled else of_infrared_side
+        infrared_caution = 1 - min(max(infrared_novelty / _MAX_INFRARED_NOVELTY, 0), 1) ** _ABRUPTNESS
+        return min(caution_for(novelty), infrared_caution)
 
     def search(self, queries: Vectors, modality: Modality, k: int) -> list[list[Match]]:
         """The best `k` people for each query. Accepted matches come first, as each modality has its own threshold."""
@@ -120,7 +129,7 @@ class Snapshot:
         for enrolled in self._tiles:
             threshold, candidates = thresholds.get(enrolled), _highest(self.scores(queries, enrolled), k)
             for matches, novelty, people in zip(found, novelties, candidates, strict=True):
-                caution = self.caution(novelty, enrolled)
+                caution = self.caution(novelty, modality, enrolled)
                 for person, score in people:
                     reason = _refusal(score, threshold, caution)
                     matches.append(Match(self.names[person], score, reason is None, reason))

@@ -92,10 +92,6 @@ class Look:
             return stranger_distance
         return _JUMP * math.sqrt(max(self._step, _SMALLEST_STEP * stranger_distance) * stranger_distance)
 
-    def is_within(self, vector: Vectors | None, distance: float) -> bool:
-        """Whether there is both a look and a sighting's `vector`, and they are closer than `distance`."""
-        return self.vector is not None and vector is not None and 1 - float(vector @ self.vector) < distance
-
     def check(self, vector: Vectors, is_clear: bool, stranger_distance: float) -> None:
         """Compare a sighting with the look, and count it if it is a misfit."""
         if self.vector is None:

@@ -21,11 +21,10 @@ from reid_fast.onboard.tracking.evidence import Look, Scene, Views
 
 # A track has many tries at a name and then keeps it, so winning one is harder than one picture's match.
 _WIN, _REGAIN = 0.6, 0.8  # distances to the enrolled person, as multiples of the threshold's
-_LOSE = 0.75  # the same distance, as a share of that between strangers
+_LOSE = 0.85  # the same distance, as a share of that between strangers
 _MARGIN = 0.8  # a winner's distance, as a share of the next track's, the next name's and the closest bystander's
 _SIGHTINGS_TO_WIN, _SIGHTINGS_TO_REGAIN = 3, 2
-_SAME_VIEW = 0.5  # the most by which two looks of one person differ, as a share of the closest strangers' distance
-_GAP_SECONDS = 0.5  # for which a track may lack a box without a break, if it then looks the same
+_SAME_VIEW = 0.65  # the most by which two looks of one person differ, as a share of the closest strangers' distance
 _MAX_OCCLUSION = 0.3  # of a clear sighting
 _SHRINKAGE = 0.5  # of the minimum height, down to which a named track keeps its name
 _MIN_ASPECT = 1 / 6  # of width to height: a narrower box is a sliver at the frame's edge
@@ -83,16 +82,14 @@ class _TrackState:
     def active_claim(self) -> _Claim | None:
         return self.claim if self.claim and self.claim.look_at_break is None else None
 
-    def observe(self, sighting: Sighting, is_clear: bool, distances: _Distances, time: float) -> None:
-        if not sighting.continuous:
-            is_short_gap = time - self.seen <= _GAP_SECONDS
-            if not (is_short_gap and self.look.is_within(sighting.vector, distances.same_view)):
-                self.suspend()
+    def observe(self, sighting: Sighting, is_clear: bool, stranger_distance: float, time: float) -> None:
         self.seen = time
+        if not sighting.continuous:
+            self.suspend()
         if sighting.vector is None:
             return
         self.latest = sighting.vector
-        self.look.check(sighting.vector, is_clear, distances.strangers)
+        self.look.check(sighting.vector, is_clear, stranger_distance)
         if self.look.is_broken:
             self.suspend()
         if self.look.misfits:
@@ -163,7 +160,7 @@ class Namer:
             self._scenes[modality].add(vectors, self._snapshot.novelty(vectors, modality), time)
         distances = self._distances(modality)
         for track, sighting, flaw in zip(tracks, sightings, flaws, strict=True):
-            track.observe(sighting, not flaw, distances, time)
+            track.observe(sighting, not flaw, distances.strangers, time)
         if not tracks or not self._snapshot.names:
             return [Naming(None, None, None, "nobody enrolled")] * len(tracks)
 
@@ -205,7 +202,9 @@ class Namer:
         relative = np.full((len(tracks), len(snapshot.names)), np.inf, np.float32)
         pair, cautions = snapshot.calibration.pair(modality, modality) if snapshot.calibration else None, [1.0]
         for enrolled, threshold in snapshot.thresholds(modality).items():
-            cautions.append(scene.caution(pair, snapshot.caution(scene.novelty, enrolled)))
+            by_novelty = snapshot.caution(scene.novelty, modality, enrolled)
+            by_scene = scene.caution(pair, by_novelty)  # which cannot vouch for a match with the other modality
+            cautions.append(by_scene if enrolled == modality else min(by_scene, by_novelty))
             allowed = max(cautions[-1] * (1 - threshold.score), 1e-9)
             relative = np.minimum(relative, np.maximum(1 - scores[enrolled], 1e-6) / allowed)
         return _Comparison(np.maximum.reduce(list(scores.values())), relative, min(cautions))
