@@ -8,6 +8,7 @@ tests/stored/bundles/<release>-<network>-<precision>.tar.xz holds a whole `bundl
 included, and in `embeddings.txt` what its run gave for `block_pictures()`. Each is a tiny test recipe trained on
 generated people, with all but 3% of its larger weights held at zero so that it compresses. Add one for each release.
 An `imported` one is `network()` of test_imported.py, and its embeddings are what that ONNX file gave.
+0.3.0-edge-int8 also holds its `run`, one of that run's training pictures, and a calibrated gallery, `team.db`.
 """
 
 import json
@@ -21,6 +22,8 @@ from safetensors.numpy import save_file
 
 import reid_fast
 from reid_fast.core.files import read_record
+from reid_fast.data.dataset import Sample
+from reid_fast.data.fingerprints import fingerprints_of, training_fingerprints
 from reid_fast.data.preprocess import preprocess_crop
 from reid_fast.formats.bundle import FORMAT, MANIFEST, Manifest
 from reid_fast.formats.run import WEIGHTS, Run
@@ -109,3 +112,20 @@ def test_a_stored_bundle_keeps_its_calibration(tmp_path):
     bundle, _ = unpack_bundle("0.2.0-edge-int8", tmp_path)
     calibration = reid_fast.load(bundle, "cpu").calibration()
     assert (calibration.rate, calibration.people) == (0.01, 3)
+    assert (calibration.subspaces, calibration.from_validation, training_fingerprints(bundle)) == ({}, False, set())
+
+
+@pytest.mark.parametrize("kind", ["run", "bundle"])
+def test_a_stored_model_knows_its_training_pictures_and_opens_its_gallery_whole(kind, tmp_path):
+    _, recorded = unpack_bundle("0.3.0-edge-int8", tmp_path)
+    assert lowest_cosine(tmp_path / kind, recorded) >= LOWEST_COSINE["int8"]
+    (fingerprint,) = fingerprints_of([Sample(tmp_path / "trained-on.png", "0001", "infrared", 0)])
+    assert fingerprint in training_fingerprints(tmp_path / kind)
+
+    with reid_fast.Gallery(tmp_path / "team.db", reid_fast.load(tmp_path / kind, "cpu"), create=False) as gallery:
+        assert gallery.entries() == [("Zoë", 0, 1, 0), ("ana", 1, 0, 1)]
+        own = gallery.own_calibration
+        assert (own.rate, own.from_validation, own.min_height) == (0.5, True, {"visible": 32, "infrared": 24})
+        assert own.subspaces["visible"].novelty(recorded[:1]) == pytest.approx([0.509], abs=0.005)
+        assert gallery.thresholds("visible")["visible"].score == pytest.approx(0.1341, abs=1e-4)
+        assert [match.reason for match in gallery.search(recorded[0], "visible")[0]] == [None, "below threshold"]
