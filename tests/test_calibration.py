@@ -88,9 +88,9 @@ def test_an_unfamiliar_infrared_camera_gets_hardly_a_match(tmp_path, enrolled_in
         return np.mean(found)
 
     assert accepted(0, "infrared") >= 0.5
-    assert accepted(2, "infrared") <= 0.05
+    assert accepted(1.5, "infrared") <= (0.02 if enrolled_in == "infrared" else 0.15)  # one query tells less
     if enrolled_in == "visible":  # a visible camera that is as far out is still of use
-        assert accepted(2, "visible") >= 0.2
+        assert accepted(1.5, "visible") >= 0.4
 
 
 def people_left(folder, model):
