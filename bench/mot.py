@@ -95,22 +95,25 @@ def _moved(boxes, motion):
     return np.hstack([centres - halves, centres + halves])
 
 
-def follow(shots, model, figures, **changes):
+def follow(shots, model, figures, every=1, **changes):
     """What `Tracker` does with these shots and the vectors of the named `model`: each shot's ids, boxes and rows.
 
-    The people who are hidden come last, and have no rows.
+    The detector runs on one shot in `every`. Predicted boxes come last, and have no rows.
     """
     settings = TrackerSettings(**changes)
     association, usual_score = Association(settings, figures), UsualScore(settings.min_score)
-    for shot in shots:
+    for number, shot in enumerate(shots):
         association.advance(shot.time, shot.camera_motion if settings.compensate_camera else None)
-        clipped = within_frame(shot.boxes, shot.size)[1]
-        observations = observe(clipped, shot.scores, settings.min_score, shot.size, usual_score.update(shot.scores))
-        links = association.match(observations, shot.vectors[model].__getitem__)
-        ids, boxes = links.ids, steadied(shot.boxes[links.rows], links.estimates, observations, links.rows)
+        if number % every:
+            (ids, boxes), rows = association.predictions(), np.empty(0, int)
+        else:
+            clipped = within_frame(shot.boxes, shot.size)[1]
+            observations = observe(clipped, shot.scores, settings.min_score, shot.size, usual_score.update(shot.scores))
+            ids, rows, estimates, _ = association.match(observations, shot.vectors[model].__getitem__)
+            boxes = steadied(shot.boxes[rows], estimates, observations, rows)
         if settings.report_hidden:
             ids, boxes = map(np.concatenate, zip((ids, boxes), association.hidden(), strict=True))
-        yield ids, boxes, links.rows
+        yield ids, boxes, rows
 
 
 def ours(shots, model, figures, **changes):

@@ -42,6 +42,7 @@ def boxmot(name, model, options, shots):
     tracker = create_tracker(TrackerSpec(name, options=tuple(sorted((options | {"use_cmc": False}).items()))))
     blank, tracks = np.zeros((*shots[0].size, 3), np.uint8), []
     for shot in shots:
+        # It refuses scores outside 0 to 1, which PETS09's public boxes have.
         boxes, scores, vectors = (
             torch.tensor(x).float() for x in (shot.boxes, shot.scores.clip(0, 1), shot.vectors[model])
         )

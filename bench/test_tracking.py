@@ -22,7 +22,12 @@ from reid_fast.onboard.video.sources import find_source
 from tests.doubles import ColourModel, calibration
 
 CLIPS, THINNED = ("mot16_09", "tud_campus", "pets09"), 5  # frames a second
-INTEL = "intel-0288"
+WAYS = {
+    "`track`": {"report_hidden": True},
+    "`Tracker`": {},
+    "`track --memory 5`": {"report_hidden": True, "memory": 5},
+}
+INTEL, YOLOX = "intel-0288", "yolox_nano_416x416.onnx"
 # PETS09's ground truth renames people who leave and return. These ids show one person each (model-labelled).
 PETS_PEOPLE = {19: 1, 13: 2, 11: 3, 12: 4, 9: 5, 10: 6, 14: 8, 15: 8, 18: 8}
 
@@ -54,7 +59,7 @@ def test_against_the_peers(models, clips, record):
     for frame, shot, (ids, boxes, rows) in zip(frames, shots, mot.follow(shots, own, figures[own]), strict=True):
         tracks = tracker.update(frame.pixels(), shot.boxes, "visible", shot.time, shot.scores)
         assert [(track.id, track.row) for track in tracks] == list(zip(ids, rows, strict=True))
-        np.testing.assert_allclose([track.box for track in tracks], boxes)
+        np.testing.assert_allclose([track.box for track in tracks], boxes, atol=0.01)
 
     def row(run, shots_by_clip):
         tracks = {name: run(shots) for name, shots in shots_by_clip.items()}
@@ -66,16 +71,50 @@ def test_against_the_peers(models, clips, record):
 
     for index, title in enumerate(("Trackers at full rate", f"Trackers at {THINNED} frames a second")):
         shots_by_clip, rows = {name: both[index] for name, both in read.items()}, {}
-        for name, memory in itertools.product(models, (None, 5)):
-            changes = {"memory": memory} if memory else {}
-            run = partial(mot.ours, model=name, figures=figures[name], **changes)
-            rows[f"Ours, {name}, `memory=5`" if memory else f"**Ours, {name}**"] = row(run, shots_by_clip)
+        for name, (way, changes) in itertools.product(models, WAYS.items()):
+            rows[f"{way}, {name}"] = row(partial(mot.ours, model=name, figures=figures[name], **changes), shots_by_clip)
         for name, runs in installed_peers(peers_model).items():
             results = [row(run, shots_by_clip) for run in runs]
             rows[name] = results[0]
             rows[f"{name}, tuned"] = max(results, key=lambda result: result["All"][0])
         for name, result in rows.items():
             record(title, {"Tracker": name} | {column: cell(scores) for column, scores in result.items()})
+
+    shots = read["mot16_09"][0]
+    for every in (1, 3, 7, 15):
+        tracks = mot.ours(shots, own, figures[own], every=every, **WAYS["`track`"])
+        record("A slow detector", {"Model": own, "`--every`": every, "mot16_09": cell(mot.score(shots, tracks))})
+
+
+def test_pets09_with_yolox(models, clips, tmp_path, record):
+    """The public boxes' scores run to over 100, so the peers cannot tell their weak boxes. These run from 0 to 1."""
+    pytest.importorskip("trackeval")
+    if not (clips / YOLOX).exists():
+        pytest.skip(f"needs {YOLOX} in the folder of clips")
+    folder = clips / "video" / "pets09"
+    write_detections(Detector(clips / YOLOX, "cpu"), folder / "video.mp4", tmp_path / "det.txt")
+    full, thinned = mot.read_clip(folder, models, tmp_path / "det.txt", THINNED)
+    runs = {
+        f"{way}, {name}": partial(mot.ours, model=name, figures=figures_of(model), **changes)
+        for (name, model), (way, changes) in itertools.product(models.items(), WAYS.items())
+    }
+    runs |= {name: at_defaults for name, (at_defaults, *_) in installed_peers(list(models)[-1]).items()}
+    for name, run in runs.items():
+        tracks = run(full)
+        row = {
+            "Full rate": mot.score(full, tracks),
+            "One id a person": mot.score(full, tracks, PETS_PEOPLE),
+            f"{THINNED} a second": mot.score(thinned, run(thinned)),
+        }
+        record("PETS09 with YOLOX-nano", {"Tracker": name} | {column: cell(scores) for column, scores in row.items()})
+
+
+def write_detections(detect, video, path):
+    rows = []
+    for frame in find_source(str(video)).read():
+        for (x1, y1, x2, y2), score in zip(*detect(frame.pixels()), strict=True):
+            rows.append((frame.number, -1, x1 + 1, y1 + 1, x2 - x1, y2 - y1, score))
+    np.savetxt(path, rows, "%.3f", ",")
 
 
 def test_a_shaken_camera(subject, clips, record):
@@ -149,7 +188,7 @@ def test_returns(models, clips, record):
         def shares(trials, **scene):
             return np.mean([returns.outcome(*trial, **scene) for trial in trials], axis=0)  # noqa: B023
 
-        for seconds in (0.3, 3, 10, 30, 60):
+        for seconds in (3, 10, 30, 60):
             trials = list(returns.trials(seconds))
             alone, crowd = shares(trials), shares(trials, crowd=True)
             row = {

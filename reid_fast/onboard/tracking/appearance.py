@@ -17,6 +17,7 @@ from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Obser
 _MAX_DIMENSION = 256  # longer embeddings are projected to this, which bounds the cost of whitening
 _SHRINKAGE_SAMPLES = 200  # with fewer samples than this, whitening is much weakened
 _REFIT_GROWTH, _LEAST_REFIT, _MOST_REFIT = 0.3, 10, 2000  # new samples between fits: a share of all, within limits
+_BATCH = 200  # samples that are added to the scatter at once, which is much cheaper than a frame's at a time
 _MAX_SAMPLES = 20_000  # older ones fade, so that the whitening follows a changing scene
 
 _FIGURES = 16
@@ -77,6 +78,7 @@ class Whitening:
         self._scatter = np.zeros_like(self._identity)  # up to the last fit, before whitening
         self._new_scatter = np.zeros_like(self._identity)  # since then, whitened
         self._samples = self._new_samples = 0
+        self._batch: list[Vectors] = []  # new samples that are in neither
 
     def __call__(self, embeddings: Vectors) -> Vectors:
         return (embeddings if self._projection is None else embeddings @ self._projection) @ self._matrix
@@ -87,9 +89,13 @@ class Whitening:
         Returns:
             If the whitening has changed, the matrix that brings earlier whitened vectors up to date.
         """
-        self._new_scatter += np.ascontiguousarray(deviations.T) @ deviations
+        self._batch.extend(deviations)
         self._new_samples += len(deviations)
-        if self._new_samples <= min(max(_REFIT_GROWTH * self._samples, _LEAST_REFIT), _MOST_REFIT):
+        refit_is_due = self._new_samples > min(max(_REFIT_GROWTH * self._samples, _LEAST_REFIT), _MOST_REFIT)
+        if refit_is_due or len(self._batch) >= _BATCH:
+            batch, self._batch = np.array(self._batch), []
+            self._new_scatter += np.ascontiguousarray(batch.T) @ batch
+        if not refit_is_due:
             return None
         earlier_inverse = self._inverse
         self._scatter += earlier_inverse.T @ self._new_scatter @ earlier_inverse
@@ -195,9 +201,8 @@ class Appearance:
         if len(similarities):
             self._similarity_samples = min(self._similarity_samples + len(similarities), _SIMILARITY_SAMPLES)
             rate = min(len(similarities) / self._similarity_samples, 1)
-            self._similarity_moments += rate * (
-                np.mean([similarities, similarities**2], axis=1) - self._similarity_moments
-            )
+            moments = np.array([similarities.sum(), similarities @ similarities]) / len(similarities)
+            self._similarity_moments += rate * (moments - self._similarity_moments)
             mean, mean_square = self._similarity_moments
             self._usual_similarity = max(mean, 0)
             self._precision = _SPREAD**2 / max(mean_square - mean**2, _SPREAD**2)

@@ -40,6 +40,7 @@ _HIDDEN_SHARE, _HIDDEN_UNCERTAINTY = 0.5, 0.5
 _RECENT = 1.0
 _MISSHAPEN_WEAKNESS = 0.1  # a box this far below full strength may be misshapen
 
+_RETURNS_INTERVAL = 0.09  # seconds: a track that has an id changes too little to be compared in every frame
 _STRENGTH_SPAN = 0.5  # seconds
 _CERTAIN_MOTION = 3.0  # the evidence from motion that leaves no doubt
 
@@ -69,6 +70,7 @@ class Association:
         self._motion = Motion(settings.motion_noise)
         self._appearance = Appearance(figures)
         self._time = self._boxes_time = -np.inf  # of the last frame, and of the last that had boxes
+        self._returns_time = -np.inf  # of the last search for returns
 
     def forget_appearance(self, figures: Vectors) -> None:
         """Learn appearance afresh, as for another modality, in which the model gives these `figures`."""
@@ -230,10 +232,14 @@ class Association:
     def _find_returns(self, tracks: Indices, positions: Indices, measurements: Measurements) -> tuple[Indices, Indices]:
         """Which of these `positions` in `tracks`, now at `measurements`, are people who were lost; and their tracks.
 
-        One picture seldom settles that. So a new track is compared again in each frame, by the mean of its pictures.
+        One picture seldom settles that. So a new track is compared again and again, by the mean of its pictures.
         """
-        known = np.flatnonzero(lifecycle.has_id(self._tracks) & (self._appearance.weights > 0))
         new = tracks[positions]
+        just_searched = self._time - self._returns_time < _RETURNS_INTERVAL
+        if not len(new) or (just_searched and lifecycle.has_id(self._tracks)[new].all()):
+            return positions[:0], new[:0]
+        self._returns_time = self._time
+        known = np.flatnonzero(lifecycle.has_id(self._tracks) & (self._appearance.weights > 0))
         if not lifecycle.ended_before(self._tracks[known], self._tracks[new]).any():
             return positions[:0], known[:0]
         motion = self._motion.evidence(known, measurements.take(positions))

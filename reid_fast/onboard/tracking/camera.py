@@ -42,7 +42,9 @@ class CameraMotion:
         found = status.ravel() > 0
         if found.sum() < _MIN_POINTS:
             return None
-        affine, agree = cv2.estimateAffinePartial2D(points[found], moved[found], ransacReprojThreshold=1, maxIters=100)
+        affine, agree = cv2.estimateAffinePartial2D(
+            points[found], moved[found], ransacReprojThreshold=1, maxIters=100, refineIters=1
+        )
         if affine is None or agree.sum() < max(_MIN_POINTS, found.sum() / 3):
             return None
         return np.asarray(affine / (1, 1, scale), np.float64)
