@@ -178,6 +178,11 @@ def test_a_camera_to_which_everyone_looks_alike_names_no_stranger(gallery):
     assert video.names(strangers[0], frames=5) == ["cy"]  # with no scene to go by, the calibration is believed
 
 
+def test_lookalikes_in_one_modality_do_not_tighten_matches_with_the_other(gallery):
+    twins = (like(OTHER, 0.99, apart) for apart in (20, 21))
+    assert Video(gallery).names(like(ANN, 0.93), *twins, frames=5, modality="infrared") == ["ann", None, None]
+
+
 people = st.sampled_from([ANN, BOB, STRANGER, like(ANN, 0.95), None])
 settings = st.fixed_dictionaries(
     {

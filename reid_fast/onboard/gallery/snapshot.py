@@ -17,7 +17,7 @@ _NOVELTY_SAMPLE = 4096  # enrolled vectors
 _MAX_NOVELTY = 4  # deviations, at which nothing is accepted any more
 # Another infrared camera may be another kind of sensor, to which everyone is one bright shape. So trust ends sooner,
 # and abruptly, so as to cost little on the calibrated cameras.
-_MAX_INFRARED_NOVELTY, _ABRUPTNESS = 1.3, 4
+_MAX_INFRARED_NOVELTY, _ABRUPTNESS = 1.0, 4
 _SCORES_PER_BLOCK = 1 << 22  # queries times people: bounds the memory that a search takes
 
 

@@ -203,8 +203,8 @@ class Namer:
         pair, cautions = snapshot.calibration.pair(modality, modality) if snapshot.calibration else None, [1.0]
         for enrolled, threshold in snapshot.thresholds(modality).items():
             by_novelty = snapshot.caution(scene.novelty, modality, enrolled)
-            by_scene = scene.caution(pair, by_novelty)  # which cannot vouch for a match with the other modality
-            cautions.append(by_scene if enrolled == modality else min(by_scene, by_novelty))
+            is_cross_modal = enrolled != modality  # of which the scene's strangers, all in one modality, say nothing
+            cautions.append(by_novelty if is_cross_modal else scene.caution(pair, by_novelty))
             allowed = max(cautions[-1] * (1 - threshold.score), 1e-9)
             relative = np.minimum(relative, np.maximum(1 - scores[enrolled], 1e-6) / allowed)
         return _Comparison(np.maximum.reduce(list(scores.values())), relative, min(cautions))
