@@ -62,6 +62,8 @@ def save_small_detector(family, folder):
         for name, values in model.state_dict().items():
             if name.endswith("weight") and values.ndim > 1:
                 values.normal_(std=values[0].numel() ** -0.5 * (1.4 if values.ndim == 4 else 1))
+            elif name.endswith("weight"):  # a normalisation's scale, which RT-DETR starts near 0
+                values.fill_(1)
             elif name.endswith(("bias", "running_mean")) and "sampling_offsets" not in name:
                 values.normal_(std=0.05)
     processor = transformers.RTDetrImageProcessor(size={"height": 96, "width": 128})
@@ -92,14 +94,14 @@ def test_a_small_family_gives_the_people_that_transformers_gives(cli, tmp_path, 
     for cell in (12, 45):  # the model's own size, and one that has to be smoothed as it shrinks
         blocks = rng.randint(200, size=(8, 11, 3)).repeat(cell, axis=0).repeat(cell, axis=1)[:, : cell * 32 // 3]
         frame = (blocks + rng.randint(56, size=blocks.shape)).astype(np.uint8)
-        (boxes, scores), (expected_boxes, expected_scores) = (
-            detect(frame),
-            people_by_transformers(model, processor, frame),
-        )
+        boxes, scores = detect(frame)
+        expected_boxes, expected_scores = people_by_transformers(model, processor, frame)
         assert len(scores) == len(expected_scores) >= 3
         nearest = np.abs(expected_boxes[:, None] - boxes).max(axis=2).argmin(axis=1)  # near ties come in any order
         np.testing.assert_allclose(scores[nearest], expected_scores, atol=2e-3)
         np.testing.assert_allclose(boxes[nearest], expected_boxes, atol=2e-3 * frame.shape[1])
+    with_wrong_colours = detect(frame, "bgr").scores
+    assert abs(with_wrong_colours.sum() - scores.sum()) > 0.01  # so the comparison would show a wrong input
 
     exported = onnx.load("detector.onnx")
     assert b"site-packages" not in exported.SerializeToString()
