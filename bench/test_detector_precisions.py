@@ -1,6 +1,6 @@
 """The default of `reid-fast detector` in each precision: calibrated on one clip, and compared with fp32 on another.
 
-pytest bench/test_detector_precisions.py --benchmark --clips DIR --benchmark-min-rounds 3
+pytest bench/test_detector_precisions.py --benchmark --clips DIR
 """
 
 from functools import partial
