@@ -10,12 +10,15 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from reid_fast import TrackerSettings
+from reid_fast.onboard.tracking.appearance import drawn_figures
 from reid_fast.onboard.tracking.association import Association
 from reid_fast.onboard.tracking.camera import CameraMotion
+from reid_fast.onboard.tracking.colours import Descriptor, colour_signatures
 from reid_fast.onboard.tracking.observations import UsualScore, observe, steadied
 from reid_fast.onboard.tracking.tracker import within_frame
 from reid_fast.onboard.video.sources import find_source
 
+COLOURS = "colour signatures"
 DISTRACTORS = (2, 7, 8, 12)  # MOT16's classes that count neither way, such as reflections
 
 
@@ -35,7 +38,7 @@ class Shot(NamedTuple):
     boxes: np.ndarray
     scores: np.ndarray
     ids: np.ndarray  # of the boxes, where they are the true ones
-    vectors: dict  # by the name of the model
+    vectors: dict  # by the name of the model, and under COLOURS
     truth: Truth
 
     def only(self, rows):
@@ -71,6 +74,7 @@ def read_clip(folder, models, boxes_file="det.txt", rate=None, shaken=False):
             boxes, true_boxes = _moved(boxes, motion), _moved(true_boxes, motion)
         rows, clipped = within_frame(boxes, size)
         vectors = {name: model.embed_boxes(pixels, clipped, "visible") for name, model in models.items()}
+        vectors[COLOURS] = colour_signatures(pixels, clipped)
         classes = true[:, 7] if has_classes else np.ones(len(true))
         labels = Truth(true_boxes, true[:, 1], (true[:, 6] > 0) & (classes == 1), np.isin(classes, DISTRACTORS))
         shot = Shot(frame.time, size, None, boxes[rows], found[rows, 6], found[rows, 1], vectors, labels)
@@ -101,7 +105,8 @@ def follow(shots, model, figures, every=1, **changes):
     The detector runs on one shot in `every`. Predicted boxes come last, and have no rows.
     """
     settings = TrackerSettings(**changes)
-    association, usual_score = Association(settings, figures), UsualScore(settings.min_score)
+    descriptor = Descriptor(drawn_figures("visible"), figures)
+    association, usual_score = Association(settings, descriptor.figures), UsualScore(settings.min_score)
     for number, shot in enumerate(shots):
         association.advance(shot.time, shot.camera_motion if settings.compensate_camera else None)
         if number % every:
@@ -109,7 +114,8 @@ def follow(shots, model, figures, every=1, **changes):
         else:
             clipped = within_frame(shot.boxes, shot.size)[1]
             observations = observe(clipped, shot.scores, settings.min_score, shot.size, usual_score.update(shot.scores))
-            ids, rows, estimates, _ = association.match(observations, shot.vectors[model].__getitem__)
+            described = descriptor(shot.vectors[model], shot.vectors[COLOURS])
+            ids, rows, estimates, _ = association.match(observations, described.__getitem__)
             boxes = steadied(shot.boxes[rows], estimates, observations, rows)
         if settings.report_hidden:
             ids, boxes = map(np.concatenate, zip((ids, boxes), association.hidden(), strict=True))

@@ -47,7 +47,7 @@ class Clip:
     """The arrays have a row for each box, in order of time."""
 
     modality: str
-    blank: np.ndarray  # a frame of the video's size
+    blank: np.ndarray  # a grey frame of the video's size, so the tracker has no colours to help it
     times: np.ndarray
     people: np.ndarray
     boxes: np.ndarray
@@ -80,7 +80,7 @@ def read_clip(folder, name, model):
                 people, clear = np.append(people, NOBODY)[true_rows], np.append(clear, False)[true_rows]
             vectors = model.embed_boxes(pixels, boxes, modality)
             rows += zip([number / fps] * len(own), people, boxes, own[:, 6], vectors, clear, strict=True)
-    return Clip(modality, np.zeros_like(pixels), *map(np.array, zip(*rows, strict=True)))
+    return Clip(modality, np.zeros(pixels.shape[:2], np.uint8), *map(np.array, zip(*rows, strict=True)))
 
 
 def interpolated(table):

@@ -11,6 +11,7 @@ from reid_fast import ReidError, TrackerSettings
 from reid_fast.data.preprocess import decode
 from reid_fast.onboard.tracking.appearance import Whitening
 from reid_fast.onboard.tracking.association import Association
+from reid_fast.onboard.tracking.colours import colour_signatures
 from reid_fast.onboard.tracking.observations import observe
 from tests.doubles import COLOURS, ColourModel
 from tests.helpers import SHARED, needs_real_data
@@ -341,3 +342,27 @@ def test_raw_thermal_frames_match_despite_offset_hot_pixel_and_polarity(bundles,
     assert model.embed_boxes(spoiled, box)[0] @ expected > 0.999
     assert model.embed_boxes(~counts, box, color="black-hot")[0] @ expected > 0.9999
     assert [track.id for track in reid_fast.Tracker(model).update(spoiled, box)] == [1]
+
+
+class ColourBlind:
+    """Sees only the brightness of each quarter of a box, much as a cross-modal model ignores colour."""
+
+    def embed_boxes(self, frame, boxes, modality):
+        crops = [frame[y1:y2, x1:x2] for x1, y1, x2, y2 in boxes.astype(int)]
+        return [[quarter.mean() for quarter in np.array_split(crop, 4)] for crop in crops]
+
+
+@pytest.mark.parametrize(("modality", "ids"), [("visible", [1, 2]), ("infrared", [1, 1])])
+def test_colour_parts_visible_people_whom_the_model_cannot(modality, ids):
+    shots = [figure_frame(100, shirt=(230, 40, 40))] * 15 + [figure_frame(100, shirt=(40, 40, 230))] * 5
+    tracker = reid_fast.Tracker(ColourBlind())
+    seen = [tracker.update(frame, boxes, modality, k / 15)[0].id for k, (frame, boxes) in enumerate(shots)]
+    assert seen == [ids[0]] * 15 + [ids[1]] * 5
+
+
+def test_colour_signatures_do_not_depend_on_channel_order_or_depth():
+    frame, boxes = figure_frame(100)
+    expected = colour_signatures(frame, boxes)
+    np.testing.assert_allclose(colour_signatures(frame[..., ::-1], boxes, "bgr"), expected, atol=1e-6)
+    np.testing.assert_allclose(colour_signatures(frame * np.uint16(257), boxes), expected, atol=1e-6)
+    assert colour_signatures(frame, np.empty((0, 4))).shape == (0, 18)

@@ -12,9 +12,10 @@ import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
 from reid_fast.core.types import Modality, Pixels, Vectors
+from reid_fast.onboard.tracking.colours import SIGNATURE_LENGTH
 from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations
 
-_MAX_DIMENSION = 256  # longer embeddings are projected to this, which bounds the cost of whitening
+_MAX_DIMENSION = 256 + SIGNATURE_LENGTH  # longer vectors are projected to this, which bounds the cost of whitening
 _SHRINKAGE_SAMPLES = 200  # with fewer samples than this, whitening is much weakened
 _REFIT_GROWTH, _LEAST_REFIT, _MOST_REFIT = 0.3, 10, 2000  # new samples between fits: a share of all, within limits
 _BATCH = 200  # samples that are added to the scatter at once, which is much cheaper than a frame's at a time
@@ -116,7 +117,7 @@ class Appearance:
     """The templates of N tracks, which are addressed by their index. Vectors given to it come from `whiten`.
 
     Args:
-        figures: The model's embeddings of `drawn_figures`.
+        figures: The descriptors of `drawn_figures`.
         tracks: How many tracks there already are. Nothing is known of their looks.
     """
 

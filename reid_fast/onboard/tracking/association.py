@@ -59,7 +59,7 @@ class Association:
 
     Args:
         settings: The tracker's.
-        figures: The model's embeddings of `drawn_figures`.
+        figures: The descriptors of `drawn_figures`.
     """
 
     def __init__(self, settings: TrackerSettings, figures: Vectors) -> None:
@@ -108,7 +108,7 @@ class Association:
 
         Args:
             observations: The boxes.
-            embed: Gives the embeddings of the boxes in these rows. It is called at most once.
+            embed: Gives the descriptors of the boxes in these rows. It is called at most once.
         """
         if not len(observations.boxes):
             self._mark_lost(np.empty(0, np.intp))

@@ -13,8 +13,10 @@ from reid_fast.data.frames import Frame, as_boxes, clip_boxes, scores_of
 from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery
 from reid_fast.onboard.stopwatch import Stopwatch
+from reid_fast.onboard.tracking.appearance import drawn_figures
 from reid_fast.onboard.tracking.association import Association
 from reid_fast.onboard.tracking.camera import Affine, CameraMotion
+from reid_fast.onboard.tracking.colours import Descriptor, colour_signatures
 from reid_fast.onboard.tracking.embedders import BoxEmbedder, CheckedEmbedder, embed_figures
 from reid_fast.onboard.tracking.naming import Namer, Naming, Sighting
 from reid_fast.onboard.tracking.observations import Floats, Indices, UsualScore, observe, steadied
@@ -73,7 +75,7 @@ class Tracker:
                     "with: reid-fast build MODEL.onnx"
                 )
             self._namer = Namer(gallery, model)
-        self._figures: dict[Modality, Vectors] = {}
+        self._descriptors: dict[Modality, Descriptor] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -133,7 +135,7 @@ class Tracker:
             embeddings = self._embedder.embed_boxes(frame, clipped[wanted], modality, color)
             vectors.update(zip(wanted.tolist(), embeddings, strict=True))
             self.stopwatch.lap("embedding")
-            return embeddings
+            return self._descriptors[modality](embeddings, colour_signatures(frame, clipped[wanted], color))
 
         if boxes is None:
             tracks = self._predicted_tracks(association, size, modality)
@@ -166,12 +168,14 @@ class Tracker:
         return tracks
 
     def _association_for(self, frame: Frame, modality: Modality) -> Association:
-        if modality not in self._figures:
-            self._figures[modality] = embed_figures(self._embedder, frame, modality)
+        if modality not in self._descriptors:
+            embeddings = embed_figures(self._embedder, frame, modality)
+            self._descriptors[modality] = Descriptor(drawn_figures(modality), embeddings)
+        figures = self._descriptors[modality].figures
         if self._association is None:
-            self._association = Association(self.settings, self._figures[modality])
+            self._association = Association(self.settings, figures)
         elif modality != self._modality:  # how people look in one modality says little about the other
-            self._association.forget_appearance(self._figures[modality])
+            self._association.forget_appearance(figures)
             self._camera = CameraMotion()
         self._modality = modality
         return self._association
