@@ -59,6 +59,15 @@ def test_train_and_build_from_an_installed_copy(clone, data, tmp_path, route):
     )
     assert "Parity passed" in succeed(site / "bin" / "reid-fast", "build", PYTHONPATH=str(site))
 
+    # Root may write whatever the permissions say, so the folder is compared as well.
+    starter = site / "reid_fast" / "pretrained" / "starter"
+    subprocess.run(["chmod", "-R", "a-w", starter], check=True)
+    before = {path: path.stat().st_mtime_ns for path in (starter, *starter.iterdir())}
+    check = "check", "starter", "--batch", 1, "--seconds", 0
+    assert "Parity passed" in succeed(site / "bin" / "reid-fast", *check, PYTHONPATH=str(site))
+    assert {path: path.stat().st_mtime_ns for path in (starter, *starter.iterdir())} == before
+    subprocess.run(["chmod", "-R", "u+w", starter], check=True)
+
 
 @pytest.mark.skipif("REID_BASE_ENV" not in os.environ, reason="make test provides an environment without torch")
 @pytest.mark.parametrize(("network", "precision"), [("hff", "fp16"), ("tfcnet", "int8")])
@@ -71,6 +80,7 @@ def test_the_base_install_checks_and_evaluates_without_torch(made, data, tmp_pat
     report = json.loads(base("reid-fast", "check", bundle, "--seconds", 0, "--json").stdout)
     assert (report["passed"], report["backend"], "torch" in report["versions"]) == (True, "cpu", False)
     assert json.loads(base("reid-fast", "evaluate", bundle, "--data", data, "--json").stdout)["queries"] == 15
+    assert json.loads(base("reid-fast", "evaluate", "starter", "--data", data, "--json").stdout)["queries"] == 15
     assert 'pip install ".[train]"' in base("reid-fast", "train").stderr
 
 

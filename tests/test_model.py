@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from reid_fast import ReidError
-from reid_fast.formats.networks import HFFConfig
+from reid_fast.formats.networks import EdgeConfig, HFFConfig
 from reid_fast.kernels import mda, nca, support
 from reid_fast.kernels.pcl import pcl_reference
 from reid_fast.models.devices import exact_float32
 from reid_fast.models.hff.network import HFF, MDA
-from reid_fast.models.losses import batch_hard_triplet
-from reid_fast.models.registry import fold
+from reid_fast.models.losses import batch_hard_triplet, supervised_contrast
+from reid_fast.models.registry import create_network, fold
 from tests.helpers import DEVICE, lively_network, tiny_recipe
 
 
@@ -129,3 +129,21 @@ def test_the_network_trains_and_folds_alike_through_the_kernels(monkeypatch):
 def test_unusable_settings(override, cause):
     with pytest.raises(ReidError, match=cause):
         HFF(tiny_recipe(override).model)
+
+
+def test_the_contrastive_loss_by_loops():
+    units, labels = F.normalize(torch.randn(5, 8, generator=torch.Generator().manual_seed(0))), [0, 1, 0, 1, 0]
+    expected = 0
+    for i in range(5):
+        weights = {j: math.exp(units[i] @ units[j] / 0.07) for j in range(5) if j != i}
+        own = [-math.log(weight / sum(weights.values())) for j, weight in weights.items() if labels[j] == labels[i]]
+        expected += sum(own) / len(own) / 5
+    assert supervised_contrast(units, torch.tensor(labels)).item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("stages", "blocks"), [(2, 4), (2.1, 5), (2.5, 5), (3, 6), (3.5, 7), (4, 8)])
+def test_edge_keeps_a_share_of_its_last_stage(stages, blocks):
+    with torch.device("meta"):
+        network = create_network(EdgeConfig(stages=stages), ["visible"])
+        assert network(torch.empty(2, 3, 128, 64), torch.empty(2)).descriptor.shape == (2, 256)
+    assert len(network.blocks()) == blocks

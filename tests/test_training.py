@@ -24,6 +24,7 @@ from reid_fast.data.layouts import read_dataset
 from reid_fast.evaluation.protocols import evaluate
 from reid_fast.export.build import Options, build_bundle
 from reid_fast.formats.recipe import Augment, Batch, Schedule
+from reid_fast.formats.recipe_files import load_recipe
 from reid_fast.formats.run import METRICS, NO_EXTRA_INPUTS, STATE, WEIGHTS, ExtraInputs, Run, exclusive
 from reid_fast.models.devices import setting
 from reid_fast.models.registry import create_network
@@ -34,7 +35,7 @@ from reid_fast.training.batches import PairSampler
 from reid_fast.training.optimizer import rate_factor
 from reid_fast.training.replay import EAGER_STEPS
 from reid_fast.training.trainer import Trainer
-from tests.helpers import RECIPES, TINY, each_network, environment, lively_network, run_with, tiny_recipe
+from tests.helpers import RECIPES, ROOT, TINY, each_network, environment, lively_network, run_with, tiny_recipe
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 5)), min_size=2, max_size=9), st.integers(0, 99))
@@ -351,3 +352,12 @@ def test_swapping_low_frequencies_is_what_a_fourier_transform_gives():
     low = np.s_[:, [0, 1, -1], :2]
     spectra[low] *= spectra[low].abs().flip(0) / spectra[low].abs()
     torch.testing.assert_close(_swap_low_frequencies(images, 1, rng), torch.fft.irfft2(spectra, dim=(1, 2)))
+
+
+def test_the_starter_s_recipe_moves_all_but_the_stem(data):
+    recipe = load_recipe(ROOT / "scripts" / "starter" / "recipe.toml", ["model.backbone=test_resnet", "precision=fp32"])
+    trainer = Trainer(recipe, read_dataset(data).train, torch.device("cpu"), pretrained=False)
+    losses = trainer.step()
+    assert losses["loss"] == losses["contrast"]
+    frozen = {name.split(".")[1] for name, weight in trainer.network.named_parameters() if weight.grad is None}
+    assert frozen == {"conv1", "bn1", "layer1"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from reid_fast.cli.options import Backend, BackendName, ModalityName, Overwrite
+from reid_fast.cli.options import Backend, BackendName, ModalityName, Overwrite, model_folder
 from reid_fast.core.errors import ReidError
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ def default_bundle(model: Path, precision: str) -> Path:
 
 
 def build(
-    model: Annotated[Path | None, Argument(help="A run, a bundle or an ONNX file. Default: the newest run.")] = None,
+    model: Annotated[
+        Path | None, Argument(callback=model_folder, help="A run, a bundle or an ONNX file. Default: the newest run.")
+    ] = None,
     fp16: Annotated[bool, Option("--fp16", help="Compute in fp16 on a GPU.")] = False,
     int8: Annotated[bool, Option("--int8", help="Quantise, calibrated on training images.")] = False,
     backend: Backend = BackendName.auto,

@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from reid_fast.cli.options import Backend, BackendName, Json, ModalityName
+from reid_fast.cli.options import Backend, BackendName, Json, ModalityName, model_folder
 from reid_fast.core.errors import ReidError
 
 
 def check(
-    bundle: Annotated[Path, Argument(help="A bundle.")],
+    bundle: Annotated[Path, Argument(callback=model_folder, help="A bundle, or starter.")],
     backend: Backend = BackendName.auto,
     modality: Annotated[ModalityName | None, Option(case_sensitive=False, help="Check this one only.")] = None,
     batch: Annotated[

@@ -18,6 +18,7 @@ from reid_fast.cli.options import (
     Tiles,
     color_of,
     modality_of,
+    model_folder,
 )
 from reid_fast.cli.photos import BoxTexts, DetectorFile, PersonClass, PhotoOptions, PickTexts, crops_of
 from reid_fast.core.errors import ReidError
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 File = Annotated[Path, Argument(help="The gallery.")]
 Name = Annotated[str, Argument(help="The person.")]
-Model = Annotated[Path, Option(help="A run or a bundle.")]
+Model = Annotated[Path, Option(callback=model_folder, help="A run, a bundle, or starter.")]
 
 
 def add(

@@ -23,8 +23,15 @@ class ModalityName(str, Enum):
     infrared = "infrared"
 
 
+def model_folder(name: Path | None) -> Path | None:
+    """The callback of every parameter that names a model, so that a command only ever sees a folder."""
+    from reid_fast.formats.packaged import find_model
+
+    return find_model(name) if name else None
+
+
 Command = Callable[..., None]
-Model = Annotated[Path, Argument(help="A run or a bundle.")]
+Model = Annotated[Path, Argument(callback=model_folder, help="A run, a bundle, or starter.")]
 Backend = Annotated[BackendName, Option(case_sensitive=False, help="auto takes the best one present.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace outputs that exist. An input is never replaced.")]

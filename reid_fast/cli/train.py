@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from reid_fast.cli.options import Settings, Steps, overrides_of
+from reid_fast.cli.options import Settings, Steps, model_folder, overrides_of
 from reid_fast.core.errors import ReidError
 
 
@@ -19,12 +19,21 @@ def train(
     steps: Steps = None,
     settings: Settings = None,
     resume: Annotated[bool, Option("--resume", help="Continue --out, or else the newest run.")] = False,
-    teacher: Annotated[Path | None, Option(help="A run or bundle for the edge network to learn from.")] = None,
+    teacher: Annotated[
+        Path | None,
+        Option(callback=model_folder, help="A run, a bundle or starter, for the edge network to learn from."),
+    ] = None,
     unlabelled: Annotated[Path | None, Option(help="More crops, of anyone, for the teacher to describe.")] = None,
-    finetune: Annotated[Path | None, Option(help="Start from this run's weights and recipe.")] = None,
+    finetune: Annotated[
+        Path | None, Option(callback=model_folder, help="Start from the weights of a run, a bundle or starter.")
+    ] = None,
 ) -> None:
     """Train a model, and print its run's folder."""
+    import msgspec
+
     from reid_fast.formats import run as runs
+    from reid_fast.formats.bundle import Bundle, is_bundle
+    from reid_fast.formats.networks import CONFIGS
     from reid_fast.formats.recipe_files import load_recipe
 
     if resume:
@@ -34,11 +43,18 @@ def train(
             recipe = recipe or str(runs.Run.open(out).folder / runs.RECIPE)
     if (finetune or teacher) and not (data or resume):
         raise ReidError("--finetune and --teacher need the images to train on. Give them as --data.")
-    if finetune and not recipe:
+    network = None  # a bundle has its network's settings, but no recipe
+    if finetune and is_bundle(finetune):
+        network = msgspec.to_builtins(Bundle.open(finetune).network_config)
+        recipe = recipe or network["name"]
+    elif finetune and not recipe:
         recipe = str(runs.Run.open(finetune).folder / runs.RECIPE)
     recipe = recipe or ("edge" if teacher else "hff-quick" if data else "demo")
     extra = runs.ExtraInputs(*(str(path.resolve()) if path else None for path in (teacher, unlabelled, finetune)))
-    resolved = load_recipe(recipe, overrides_of(settings, steps))
+    overrides = overrides_of(settings, steps)
+    resolved = load_recipe(recipe, overrides)
+    if network and isinstance(resolved.model, type(CONFIGS[network["name"]])):
+        resolved = load_recipe(recipe, overrides, variant={"model": network})
 
     from reid_fast.models.devices import keep_freed_memory
     from reid_fast.training import loop, ranks

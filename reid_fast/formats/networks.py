@@ -57,7 +57,7 @@ class TFCNetConfig(_Config, frozen=True, tag="tfcnet"):
     stripe_width: Width = 512
 
     streams_per_modality: ClassVar[bool] = True
-    unused_losses: ClassVar[tuple[str, ...]] = ("pcl",)
+    unused_losses: ClassVar[tuple[str, ...]] = ("pcl", "contrast")
 
 
 class EdgeConfig(_Config, frozen=True, tag="edge"):
@@ -66,7 +66,7 @@ class EdgeConfig(_Config, frozen=True, tag="edge"):
     height: Side = 128
     width: Side = 64
     backbone: str = "resnet18.tv_in1k"
-    stages: Annotated[int, Meta(ge=2, le=4)] = 3
+    stages: Annotated[int, Meta(ge=2, le=4)] | Annotated[float, Meta(ge=2, le=4)] = 3  # 2.5 keeps half of the third
     stripes: Annotated[int, Meta(ge=1, le=64)] = 4
     stripe_width: Width = 64
 

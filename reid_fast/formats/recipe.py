@@ -32,13 +32,14 @@ class Augment(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Loss(Struct, frozen=True, forbid_unknown_fields=True):
-    """The first five are the weights of the objective's terms."""
+    """The first six are the weights of the objective's terms."""
 
     identity: Amount = 0.5
     triplet: Amount = 0.5
     pcl: Amount = 1.0
     centre: Amount = 0.0
     distil: Amount = 1.0
+    contrast: Amount = 0.0
     smoothing: Share = 0.0
     margin: Amount = 0.3
     eps: Annotated[float, Meta(ge=1e-3, le=1e3)] = 0.75
@@ -50,6 +51,7 @@ class Optimizer(Struct, frozen=True, forbid_unknown_fields=True):
     name: Literal["sgd", "nesterov", "adamw"] = "sgd"
     lr: Annotated[float, Meta(gt=0, le=1e30)] = 0.01
     backbone_scale: Amount = 1.0
+    stem_scale: Amount = 1.0
     transformer_scale: Amount = 1.0
     rest_scale: Amount = 1.0
     one_modality_scale: Annotated[float, Meta(gt=0, le=1e3)] = 1.0

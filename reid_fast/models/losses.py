@@ -11,6 +11,8 @@ from reid_fast.models.network import Features
 
 Losses = dict[str, Tensor]
 
+_CONTRAST_TEMPERATURE = 0.07
+
 
 class TrainingSet(NamedTuple):
     """What an objective has to know of the training images."""
@@ -72,3 +74,18 @@ def batch_hard_triplet(features: Tensor, labels: Tensor, margin: float) -> Tenso
     farthest_positive = distances.masked_fill(~same_identity, 0).amax(dim=1)
     nearest_negative = distances.masked_fill(same_identity, torch.inf).amin(dim=1)
     return F.relu(farthest_positive - nearest_negative + margin).mean()
+
+
+def supervised_contrast(units: Tensor, labels: Tensor) -> Tensor:
+    """The cross-entropy of picking an image's own identity from the rest of the batch (Khosla et al., 2020).
+
+    It has no weights to learn for each identity, so it suits a set of many people with a few pictures each.
+
+    Args:
+        units: (B, width) unit vectors.
+        labels: (B,) identities, each of which occurs at least twice.
+    """
+    same_image = torch.eye(len(units), dtype=torch.bool, device=units.device)
+    logits = (units @ units.T / _CONTRAST_TEMPERATURE).masked_fill(same_image, -1e4)
+    positives = (labels[:, None] == labels) & ~same_image
+    return F.cross_entropy(logits, positives / positives.sum(dim=1, keepdim=True))

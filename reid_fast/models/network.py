@@ -24,6 +24,7 @@ class ParameterGroups(NamedTuple):
 
     backbone: Sequence[nn.Module]  # optimizer.backbone_scale
     transformer: Sequence[nn.Module] = ()  # optimizer.transformer_scale
+    stem: Sequence[nn.Module] = ()  # the backbone's first layers, which take optimizer.stem_scale too
 
 
 class Network(nn.Module):

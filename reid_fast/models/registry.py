@@ -66,7 +66,7 @@ def load_network(config: ModelConfig, modalities: Sequence[Modality], weights: P
         raise ReidError(
             f"{weights} is damaged or does not fit the recipe beside it ({cause}). Copy it again, or retrain."
         ) from error
-    return network.eval()
+    return network.float().eval()  # the starter stores its weights in fp16
 
 
 def read_tensors(path: Path, names: Iterable[str] | None = None) -> Iterator[tuple[str, torch.Tensor]]:

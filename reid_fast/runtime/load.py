@@ -9,6 +9,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality
 from reid_fast.embedder import Embedder
 from reid_fast.formats.bundle import Bundle, is_bundle, refuse_onnx_file
+from reid_fast.formats.packaged import find_model
 from reid_fast.runtime.backends import BACKENDS, BackendName, choose
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.parity import Parity, Probes, require_crop_parity, require_parity
@@ -27,7 +28,7 @@ def load(
     """Open a bundle as an engine, or a run as the plain PyTorch reference.
 
     Args:
-        path: The folder of a bundle or of a run.
+        path: The folder of a bundle or of a run, or "starter" for the model that comes with the package.
         backend: "tensorrt", "cuda", "cpu", or "auto" for the best one present. For a run, it only chooses between
             the GPU and the CPU.
         modality: Load only what "visible" or "infrared" images need, and load it now. By default a network with a
@@ -38,10 +39,10 @@ def load(
     Raises:
         ReidError: With the cause and the remedy, if the folder is damaged or the back end cannot run here.
     """
-    folder = Path(path)
+    folder = find_model(path)
     refuse_onnx_file(folder)
     if not folder.is_dir():
-        raise ReidError(f"There is no folder {folder}. Give the folder of a run or of a bundle.")
+        raise ReidError(f"There is no folder {folder}. Give the folder of a run or of a bundle, or the name starter.")
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise ReidError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}, or None for every core.")
     model: Embedder

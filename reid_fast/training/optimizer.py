@@ -36,6 +36,8 @@ def rate_scales(network: Network, settings: Optimizer) -> RateScales:
     groups = network.parameter_groups()
     scales = dict.fromkeys(network.parameters(), settings.rest_scale)
     scales |= dict.fromkeys(nn.ModuleList(groups.backbone).parameters(), settings.backbone_scale)
+    stem_scale = settings.backbone_scale * settings.stem_scale
+    scales |= dict.fromkeys(nn.ModuleList(groups.stem).parameters(), stem_scale)
     scales |= dict.fromkeys(nn.ModuleList(groups.transformer).parameters(), settings.transformer_scale)
     return scales
 

@@ -5,7 +5,7 @@ It has only dense convolutions and ReLU, so TensorRT and CPUs can run the whole 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -26,15 +26,19 @@ class Edge(Network):
         self, config: EdgeConfig, modalities: Sequence[Modality], pretrained: bool = False, fused: bool = False
     ) -> None:
         super().__init__()
+        self._last_stage = math.ceil(config.stages)
         stride = 8 if config.stages == 2 else 16  # of the last map, in input pixels
         check_stripes(config.stripes, math.ceil(config.height / stride))
         self.config = config
         self.dimension = config.stripes * config.stripe_width
         self.backbone = create_resnet(config.backbone, 1, pretrained)
-        for stage in range(config.stages + 1, 5):
+        for stage in range(self._last_stage + 1, 5):
             self.backbone.set_submodule(f"layer{stage}", nn.Identity())
+        last_blocks = cast(nn.Sequential, self.backbone.get_submodule(f"layer{self._last_stage}"))
+        kept_share = config.stages - (self._last_stage - 1)
+        del last_blocks[math.ceil(kept_share * len(last_blocks)) :]
         stages: list[dict[str, Any]] = self.backbone.feature_info
-        channels = stages[config.stages]["num_chs"]
+        channels = stages[self._last_stage]["num_chs"]
         self.projections = StripeProjections(channels, config.stripes, config.stripe_width)
         for module in self.projections.modules():
             if isinstance(module, nn.Linear):  # an orthogonal start preserves the pretrained features' distances best
@@ -46,10 +50,11 @@ class Edge(Network):
         return Features(F.normalize(stripes, dim=2).flatten(1), x.flatten(2).transpose(1, 2), stripes)
 
     def parameter_groups(self) -> ParameterGroups:
-        return ParameterGroups(backbone=[self.backbone])
+        resnet = self.backbone
+        return ParameterGroups(backbone=[resnet], stem=[resnet.conv1, resnet.bn1, resnet.get_submodule("layer1")])
 
     def blocks(self) -> list[nn.Module]:
         return resnet_blocks(self.backbone)
 
     def maps(self, modality: Modality) -> dict[str, nn.Module]:
-        return {f"stage {k}": self.backbone.get_submodule(f"layer{k}") for k in range(1, self.config.stages + 1)}
+        return {f"stage {k}": self.backbone.get_submodule(f"layer{k}") for k in range(1, self._last_stage + 1)}

@@ -6,7 +6,14 @@ from torch import Tensor
 
 from reid_fast.formats.recipe import Recipe
 from reid_fast.kernels.pcl import pcl, pcl_reference
-from reid_fast.models.losses import Losses, Objective, TrainingSet, batch_hard_triplet, create_classifier
+from reid_fast.models.losses import (
+    Losses,
+    Objective,
+    TrainingSet,
+    batch_hard_triplet,
+    create_classifier,
+    supervised_contrast,
+)
 from reid_fast.models.network import Features
 
 
@@ -27,14 +34,16 @@ class HFFObjective(Objective):
     def terms(self, features: Features, labels: Tensor) -> Losses:
         settings = self.settings
         parts = features.parts
-        # Each part is classified by its own columns of the one classifier. HFF itself has a single part.
-        weights = self.classifier.weight.unflatten(1, parts.shape[1:])
-        logits = torch.einsum("bpw,cpw->bcp", parts, weights)
-        part_labels = labels[:, None].expand(parts.shape[:2])
-        terms = {
-            "identity": F.cross_entropy(logits, part_labels, label_smoothing=settings.smoothing),
-            "triplet": batch_hard_triplet(F.normalize(parts.flatten(1)), labels, settings.margin),
-        }
+        terms = {}
+        if settings.identity:
+            # Each part is classified by its own columns of the one classifier. HFF itself has a single part.
+            weights = self.classifier.weight.unflatten(1, parts.shape[1:])
+            logits = torch.einsum("bpw,cpw->bcp", parts, weights)
+            part_labels = labels[:, None].expand(parts.shape[:2])
+            terms["identity"] = F.cross_entropy(logits, part_labels, label_smoothing=settings.smoothing)
+        terms["triplet"] = batch_hard_triplet(F.normalize(parts.flatten(1)), labels, settings.margin)
+        if settings.contrast:  # not in the paper
+            terms["contrast"] = supervised_contrast(F.normalize(F.normalize(parts, dim=2).flatten(1)), labels)
         if settings.pcl:
             assert features.pixels is not None
             infrared, visible = features.pixels.chunk(2)
