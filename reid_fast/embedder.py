@@ -90,13 +90,13 @@ class Embedder(ABC):
             raise ReidError(f"{len(sources)} images came with {len(modality)} modalities. Give one, or one each.")
         check_color(color, modalities)
         vectors = np.empty((len(sources), self.dimension), np.float32)
-        parts = self._batches(len(sources))
+        parts = batches(len(sources), self.max_batch)
 
         def prepare(rows: slice) -> Pixels:
             return preprocess_batch(sources[rows], self.size, modalities[rows], color, self.threads)
 
-        batches = map(prepare, parts) if self.threads == 1 else _one_ahead(prepare, parts)
-        for rows, pixels in zip(parts, batches, strict=True):
+        prepared = map(prepare, parts) if self.threads == 1 else _one_ahead(prepare, parts)
+        for rows, pixels in zip(parts, prepared, strict=True):
             vectors[rows] = self._forward(pixels, modality_codes(modalities[rows]))
         return self._finite(vectors)
 
@@ -153,7 +153,7 @@ class Embedder(ABC):
             raise ReidError(f"The frame is on the GPU, where {self.backend} cannot crop it. Copy it to a NumPy array.")
         crops = [frame[y : y + height, x : x + width] for x, y, width, height in rects]
         vectors = np.empty((len(crops), self.dimension), np.float32)
-        for rows in self._batches(len(crops)):
+        for rows in batches(len(crops), self.max_batch):
             pixels = np.stack([preprocess_crop(crop, self.size, modality, color) for crop in crops[rows]])
             vectors[rows] = self._forward(pixels, modality_codes([modality] * len(pixels)))
         return self._finite(vectors)
@@ -165,10 +165,8 @@ class Embedder(ABC):
             pixels: (N, H, W, 3) uint8, as `preprocess_batch` gives them for this model's `size`.
             codes: (N,) int32, with 0 for a visible image and 1 for an infrared one.
         """
-        return np.concatenate([self._forward(pixels[rows], codes[rows]) for rows in self._batches(len(pixels))])
-
-    def _batches(self, count: int) -> list[slice]:
-        return [slice(start, start + self.max_batch) for start in range(0, count, self.max_batch)]
+        parts = batches(len(pixels), self.max_batch)
+        return np.concatenate([self._forward(pixels[rows], codes[rows]) for rows in parts])
 
     def modality_of(
         self, sources: Sequence[ImageSource], modality: Modality | None, option: str = "modality"
@@ -214,6 +212,10 @@ def diverged(symptom: str) -> ReidError:
         f"{symptom}: training diverged. Train again with a lower optimizer.lr, a longer schedule.warmup or "
         "precision=fp32, each given with --set."
     )
+
+
+def batches(count: int, max_batch: int) -> list[slice]:
+    return [slice(start, min(start + max_batch, count)) for start in range(0, count, max_batch)]
 
 
 def _one_ahead(prepare: Callable[[slice], Pixels], parts: list[slice]) -> Iterator[Pixels]:

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 import reid_fast
 from reid_fast import ReidError
 from reid_fast.data.preprocess import decode
+from reid_fast.embedder import batches
 from reid_fast.formats.bundle import MANIFEST, PROBES, WEIGHTS, Bundle
 from reid_fast.runtime import backends
-from reid_fast.runtime.engine import batches, padded_size, padded_sizes
+from reid_fast.runtime.engine import padded_size, padded_sizes
 from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import stored_probes
 from tests.helpers import each_network, python

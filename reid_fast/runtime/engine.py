@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -76,10 +76,6 @@ def padded_size(count: int, max_batch: int) -> int:
 def padded_sizes(max_batch: int) -> list[int]:
     """Every size that `padded_size` gives, largest first."""
     return sorted({padded_size(count, max_batch) for count in range(1, max_batch + 1)}, reverse=True)
-
-
-def batches(count: int, max_batch: int) -> Iterator[slice]:
-    return (slice(start, min(start + max_batch, count)) for start in range(0, count, max_batch))
 
 
 class Engine(Embedder):

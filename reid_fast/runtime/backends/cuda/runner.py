@@ -15,6 +15,7 @@ from reid_fast.core.cuda import CAPTURING
 from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
 from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Vectors
 from reid_fast.data.frames import DeviceFrame, Frame, used_region
+from reid_fast.embedder import batches
 from reid_fast.formats.bundle import WEIGHTS, Bundle, Graph
 from reid_fast.kernels.crop import crop_into
 from reid_fast.models.devices import exact_float32, setting
@@ -22,7 +23,7 @@ from reid_fast.models.folded import Folded
 from reid_fast.models.registry import fold, load_network
 from reid_fast.runtime.backends.cuda.fusion import fuse
 from reid_fast.runtime.backends.cuda.tuning import Tuner, replay_time, winners_on_this_gpu
-from reid_fast.runtime.engine import Runner, batches, padded_size, padded_sizes
+from reid_fast.runtime.engine import Runner, padded_size, padded_sizes
 from reid_fast.runtime.fork import leak_in_forked_children
 
 

@@ -11,11 +11,12 @@ import numpy as np
 from reid_fast.core.cuda import CAPTURING
 from reid_fast.core.types import MODALITIES, Color, Modality, Pixels, Rects, Vectors
 from reid_fast.data.frames import DeviceFrame, Frame, crop_layout, used_region
+from reid_fast.embedder import batches
 from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, KERNELS, MODALITY, Bundle
 from reid_fast.formats.kernels import KernelImage, read_kernel_index
 from reid_fast.runtime.backends.tensorrt.device import Buffer, Device
 from reid_fast.runtime.backends.tensorrt.session import TensorRTSession
-from reid_fast.runtime.engine import SessionRunner, batches
+from reid_fast.runtime.engine import SessionRunner
 
 logger = logging.getLogger(__name__)
 
