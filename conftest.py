@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     group.addoption("--models", dest="reid_models", help="folder of other people's ONNX models, to import")
     group.addoption("--unseen", dest="reid_unseen", help="a second data set, from other cameras, to score them on")
     group.addoption("--thermal", dest="reid_thermal", help="a data set of thermal tracks, to score the starter on")
+    group.addoption("--frames", dest="reid_frames", help="the folder that scripts/thermal_set.py wrote")
     group.addoption("--batches", dest="reid_batches", help="batch sizes at which to time engines, such as 1,8,64")
     group.addoption("--full", action="store_true", dest="reid_full", help="the slowest tests and largest sizes too")
     group.addoption("--require-gpu", action="store_true", help="fail where there is no GPU, rather than skip")

@@ -16,6 +16,14 @@ from packaging.utils import canonicalize_name
 
 from tests.helpers import ROOT, TINY, python
 
+# Prints how many people the built-in detector finds in a picture of one, and whether that took torch.
+DETECT = """
+import sys, numpy, reid_fast
+from reid_fast.onboard.detection.thermal import draw_figure
+draw_figure(picture := numpy.full((96, 96), 70, numpy.uint8), 48, 48, 50, 210)
+print((reid_fast.Detector(backend="cpu")(picture).scores >= 0.5).sum(), "torch" in sys.modules)
+"""
+
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
@@ -44,6 +52,7 @@ def test_train_and_build_from_an_installed_copy(clone, data, tmp_path, route):
     site = tmp_path / "site"
     succeed("-m", "pip", "install", *offline, "--target", site, source)
     assert succeed("-c", "import reid_fast; print(reid_fast.__file__)", PYTHONPATH=str(site)).startswith(str(site))
+    assert succeed("-c", DETECT, PYTHONPATH=str(site)).split() == ["1", "False"]
     assert (site / "reid_fast" / "native" / "kernels" / "plugins.cpp").is_file()
     assert "Apache License" in next(site.glob("reid_fast-*.dist-info/licenses/LICENSE")).read_text()
     succeed(
@@ -81,6 +90,7 @@ def test_the_base_install_checks_and_evaluates_without_torch(made, data, tmp_pat
     assert (report["passed"], report["backend"], "torch" in report["versions"]) == (True, "cpu", False)
     assert json.loads(base("reid-fast", "evaluate", bundle, "--data", data, "--json").stdout)["queries"] == 15
     assert json.loads(base("reid-fast", "evaluate", "starter", "--data", data, "--json").stdout)["queries"] == 15
+    assert base("python", "-c", DETECT).stdout.split() == ["1", "False"]
     assert 'pip install ".[train]"' in base("reid-fast", "train").stderr
 
 

@@ -9,6 +9,9 @@ included, and in `embeddings.txt` what its run gave for `block_pictures()`. Each
 generated people, with all but 3% of its larger weights held at zero so that it compresses. Add one for each release.
 An `imported` one is `network()` of test_imported.py, and its embeddings are what that ONNX file gave.
 0.3.0-edge-int8 also holds its `run`, one of that run's training pictures, and a calibrated gallery, `team.db`.
+
+tests/stored/detectors/<format>.tar.xz holds a `run` of the thermal detector, thinned like the bundles, and in
+`found.txt` the boxes and scores that it gave for `warm_figures()`.
 """
 
 import json
@@ -27,6 +30,9 @@ from reid_fast.data.fingerprints import fingerprints_of, training_fingerprints
 from reid_fast.data.preprocess import preprocess_crop
 from reid_fast.formats.bundle import FORMAT, MANIFEST, Manifest
 from reid_fast.formats.run import WEIGHTS, Run
+from reid_fast.formats.thermal import DetectorRun
+from reid_fast.onboard.detection.thermal import draw_figure
+from reid_fast.training.thermal.loop import load_network
 from tests.helpers import ROOT
 
 each_release = pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").glob("*-?")), ids=lambda p: p.name)
@@ -129,3 +135,22 @@ def test_a_stored_model_knows_its_training_pictures_and_opens_its_gallery_whole(
         assert own.subspaces["visible"].novelty(recorded[:1]) == pytest.approx([0.509], abs=0.005)
         assert gallery.thresholds("visible")["visible"].score == pytest.approx(0.1341, abs=1e-4)
         assert [match.reason for match in gallery.search(recorded[0], "visible")[0]] == [None, "below threshold"]
+
+
+def warm_figures():
+    picture = np.full((96, 128), 60, np.uint8)
+    draw_figure(picture, 30, 40, 24, 220)
+    draw_figure(picture, 90, 50, 60, 200)
+    return picture
+
+
+@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored" / "detectors").iterdir()), ids=lambda p: p.name)
+def test_a_stored_detector_finds_what_it_found_and_can_be_fine_tuned(stored, tmp_path):
+    with tarfile.open(stored) as archive:
+        archive.extractall(tmp_path, filter="data")
+    recorded = np.loadtxt(tmp_path / "found.txt", ndmin=2)
+    boxes, scores = reid_fast.Detector(tmp_path / "run", "cpu")(warm_figures())
+    np.testing.assert_allclose(boxes[: len(recorded)], recorded[:, :4], atol=3)
+    np.testing.assert_allclose(scores[: len(recorded)], recorded[:, 4], atol=0.05)
+    assert DetectorRun.open(tmp_path / "run").recipe.seed == 1
+    load_network(tmp_path / "run")

@@ -39,7 +39,7 @@ PickTexts = Annotated[
 ]
 
 # A scene in one of these needs no --detector: `Detector()` without a path looks at it.
-_BUILT_IN_DETECTOR_MODALITIES: "tuple[Modality, ...]" = ()
+_BUILT_IN_DETECTOR_MODALITIES: "tuple[Modality, ...]" = ("infrared",)
 _WHOLE = "whole"
 _MAX_UNSETTLED = 10  # photos that are drawn and listed in one error
 
@@ -134,7 +134,6 @@ def _scenes(paths: Sequence[Path], modalities: "Sequence[Modality]") -> list[int
 
 
 def _open_detector(options: PhotoOptions) -> "Detector":
-    assert options.detector is not None
     return reid_fast.Detector(options.detector, options.backend, options.tiles, options.person_class, options.family)
 
 

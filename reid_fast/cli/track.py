@@ -49,7 +49,9 @@ def track(
     modality: Annotated[ModalityName | None, Option(case_sensitive=False, help="Of the video.")] = None,
     gallery: Annotated[Path | None, Option(help="The people to recognise.")] = None,
     detections: Annotated[Path | None, Option(help="Take the boxes from this MOT file.")] = None,
-    detector: Annotated[Path | None, Option(help="Find the boxes with this ONNX detector.")] = None,
+    detector: Annotated[
+        Path | None, Option(help="Find the boxes with this ONNX detector. Default for infrared: the built-in one.")
+    ] = None,
     mot: Annotated[Path | None, Option(help="Write the tracks as MOT text too.")] = None,
     video: Annotated[Path | None, Option(help="Draw the tracks into this .mp4 or .mkv.")] = None,
     start: Annotated[
@@ -80,10 +82,15 @@ def track(
     from reid_fast.onboard.video.outputs import Outputs
     from reid_fast.onboard.video.pipeline import boxes_from_detector, boxes_from_file, track_video
 
-    if (detections is None) == (detector is None):
-        raise ReidError("Give either --detections or --detector. To get a detector, run: reid-fast detector")
-    frames = reid_fast.read_video(source, _seconds(start, "--start") or 0.0, _seconds(end, "--end"), fps)
     known_modality, color = modality_of(modality, black_hot), color_of(black_hot)
+    if detections and detector:
+        raise ReidError("Give either --detections or --detector, not both.")
+    if not (detections or detector or known_modality == "infrared"):
+        raise ReidError(
+            "Give either --detections or --detector, or --modality infrared for the built-in thermal detector. "
+            "To get a detector for visible video, run: reid-fast detector"
+        )
+    frames = reid_fast.read_video(source, _seconds(start, "--start") or 0.0, _seconds(end, "--end"), fps)
     outputs = Outputs(StandardOutput(), mot, video, overwrite)
     inputs = [model, detections, *frames.source.files]
     inputs += _with_companions(gallery, "-journal") + _with_companions(detector, ".data", "_data")
@@ -99,7 +106,7 @@ def track(
     enrolled = reid_fast.Gallery(gallery, embedder, create=False) if gallery else None
     if enrolled and not enrolled.calibration:
         logger.warning(f"{gallery} has no threshold, so tracks get no names. Run: reid-fast gallery calibrate")
-    if detector:
+    if not detections:
         from reid_fast.onboard.detection.detector import Detector
 
         detect = boxes_from_detector(Detector(detector, backend.value, tiles, person_class, detector_family), color)

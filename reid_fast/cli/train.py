@@ -12,7 +12,7 @@ from reid_fast.core.errors import ReidError
 def train(
     recipe: Annotated[
         str | None,
-        Option(help="A name or a TOML file. Default: edge with --teacher, hff-quick with --data, else demo."),
+        Option(help="A name, a TOML file or detector. Default: edge with --teacher, hff-quick with --data, else demo."),
     ] = None,
     data: Annotated[Path | None, Option(help="The data set. Default: the generated one.")] = None,
     out: Annotated[Path | None, Option(help="The run's folder. Default: runs/<recipe>-<time>.")] = None,
@@ -28,14 +28,25 @@ def train(
         Path | None, Option(callback=model_folder, help="Start from the weights of a run, a bundle or starter.")
     ] = None,
 ) -> None:
-    """Train a model, and print its run's folder."""
+    """Train a model, and print its run's folder. The recipe detector trains the thermal person detector."""
     import msgspec
 
     from reid_fast.formats import run as runs
     from reid_fast.formats.bundle import Bundle, is_bundle
     from reid_fast.formats.networks import CONFIGS
     from reid_fast.formats.recipe_files import load_recipe
+    from reid_fast.formats.thermal import RECIPE_NAME, is_detector_run
 
+    continues_a_detector = is_detector_run(finetune) or (resume and is_detector_run(out))
+    trains_a_detector = recipe.lower() == RECIPE_NAME if recipe else continues_a_detector
+    if trains_a_detector:
+        if teacher or unlabelled:
+            raise ReidError("The detector learns from labelled boxes alone. Leave out --teacher and --unlabelled.")
+        from reid_fast.cli.train_detector import train_detector
+
+        overrides = [*(settings or []), *([] if steps is None else [f"steps={steps}"])]
+        print(train_detector(data, out, overrides, finetune, resume))
+        return
     if resume:
         out = out or runs.newest_run(finished=False)
         can_start_afresh = bool(recipe or data)

@@ -1,6 +1,7 @@
 """Finding people in a frame with an ONNX detector, whole or in tiles."""
 
 import itertools
+import logging
 import math
 import os
 from pathlib import Path
@@ -10,21 +11,25 @@ import numpy as np
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Pixels
 from reid_fast.data.preprocess import as_pixels
+from reid_fast.formats.thermal import ONNX_FILE, SHIPPED, is_detector_run
 from reid_fast.onboard.detection.boxes import Detections, suppress
 from reid_fast.onboard.detection.exported import ExportedModel
 from reid_fast.onboard.detection.families import check_family_name
+from reid_fast.onboard.detection.thermal import ThermalModel, is_thermal
 from reid_fast.runtime.backends import BackendName
 from reid_fast.runtime.onnx_network import read_onnx
+
+logger = logging.getLogger(__name__)
 
 MAX_TILES = 16
 _TILE_OVERLAP = 0.2  # as a share of a tile's side
 
 
 class Detector:
-    """Finds people with an ONNX detector, as its makers export it.
+    """Finds people with the built-in thermal detector, or with an ONNX detector as its makers export it.
 
     Args:
-        path: The ONNX file.
+        path: The ONNX file, or a run of `train --recipe detector`. By default, the built-in thermal detector.
         backend: "tensorrt" or "cpu"; "auto" takes the best one present.
         tiles: Above 1, it looks at `tiles` x `tiles` overlapping parts of a frame as well as at the whole. That finds
             smaller people, and takes one more run of the network for each tile.
@@ -35,13 +40,13 @@ class Detector:
         threads: The most CPU threads to compute with. By default, every core that the process may use.
 
     Attributes:
-        family: The family that was given or found.
+        family: The family that was given or found, or "thermal".
         person_classes: The numbers of the classes that count as people.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | None = None,
         backend: BackendName = "auto",
         tiles: int = 1,
         person_class: int | None = None,
@@ -51,7 +56,17 @@ class Detector:
         if not 1 <= tiles <= MAX_TILES:
             raise ReidError(f"A frame cannot be cut into {tiles} x {tiles} tiles. Give a number from 1 to {MAX_TILES}.")
         check_family_name(family)
-        self._model = ExportedModel(Path(path), read_onnx(Path(path)), backend, person_class, family, threads)
+        file = SHIPPED / ONNX_FILE if path is None else Path(path)
+        file = file / ONNX_FILE if is_detector_run(file) else file
+        graph = read_onnx(file)
+        self._model: ThermalModel | ExportedModel
+        if is_thermal(graph):
+            if family or person_class:
+                raise ReidError("The thermal detector finds only people. Leave out the family and the person class.")
+            self._model = ThermalModel(graph, backend, threads)
+            logger.info(f"Detecting with {'the built-in thermal detector' if path is None else file}.")
+        else:
+            self._model = ExportedModel(file, graph, backend, person_class, family, threads)
         self._tiles = tiles
         self.family, self.person_classes = self._model.family, self._model.person_classes
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from reid_fast.core.geometry import areas_of, intersections
 from reid_fast.core.types import Boxes, Size
 
 Floats = NDArray[np.float64]
@@ -100,23 +101,6 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size, us
         near_border=margins < _NEAR_BORDER * np.maximum(right - left, bottom - top),
         quality=np.maximum(quality, _LEAST_QUALITY),
     )
-
-
-def areas_of(boxes: Boxes) -> Floats:
-    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
-
-
-def intersections(first: Boxes, second: Boxes) -> Floats:
-    """(first, second): the area that each pair of boxes shares."""
-    widths = np.minimum(first[:, 2:3], second[:, 2]) - np.maximum(first[:, 0:1], second[:, 0])
-    heights = np.minimum(first[:, 3:4], second[:, 3]) - np.maximum(first[:, 1:2], second[:, 1])
-    return np.asarray(np.maximum(widths, 0) * np.maximum(heights, 0))
-
-
-def ious(first: Boxes, second: Boxes) -> Floats:
-    """(first, second): the intersection over union of each pair of boxes."""
-    shared = intersections(first, second)
-    return np.asarray(shared / (areas_of(first)[:, None] + areas_of(second) - shared))
 
 
 def steadied(given: Boxes, estimates: Boxes, observations: Observations, rows: Indices) -> Boxes:
