@@ -14,6 +14,8 @@ _ROWS_PER_STRIPE = 3
 # Where a box is sampled, as shares of its height and width: the middle, in which there is little background.
 _ROWS = (np.arange(_STRIPES * _ROWS_PER_STRIPE) + 3.5) / 24
 _COLUMNS = (np.arange(4) + 2.5) / 8
+_SAMPLES = _ROWS_PER_STRIPE * len(_COLUMNS)  # in a stripe
+_MEAN = np.full(_SAMPLES, 1 / _SAMPLES, np.float32)  # as a product, which is faster than NumPy's mean
 _CHROMA = 4  # its weight against brightness, which changes more with the light
 # From red, green and blue to brightness, red against green, and yellow against blue.
 _OPPONENT_COLOURS = np.array([[1 / 3, 1 / 3, 1 / 3], [1, -1, 0], [0.5, 0.5, -1]]).T * [1, _CHROMA, _CHROMA]
@@ -33,7 +35,7 @@ def colour_signatures(frame: Frame, boxes: Boxes, color: Color = "rgb") -> Vecto
     left, top, right, bottom = boxes.T[..., None]
     rows, columns = (top + _ROWS * (bottom - top)).astype(int), (left + _COLUMNS * (right - left)).astype(int)
     samples = frame[rows[:, :, None], columns[:, None, :]]
-    stripes = samples.reshape(len(boxes), _STRIPES, _ROWS_PER_STRIPE * len(_COLUMNS), 3).mean(axis=2)
+    stripes = _MEAN @ samples.reshape(len(boxes), _STRIPES, _SAMPLES, 3).astype(np.float32)
     rgb = stripes[..., ::-1] if color == "bgr" else stripes
     brightened = np.sqrt(rgb / np.iinfo(frame.dtype).max)  # most clothes are dark
     return np.asarray(brightened @ _OPPONENT_COLOURS, np.float32).reshape(len(boxes), SIGNATURE_LENGTH)
