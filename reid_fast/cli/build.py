@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from reid_fast.cli.options import Backend, BackendName, ModalityName, Overwrite, model_folder
+from reid_fast.cli.options import BackendChoice, BackendOption, ModalityName, Overwrite, model_folder
 from reid_fast.core.errors import ReidError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def build(
     ] = None,
     fp16: Annotated[bool, Option("--fp16", help="Compute in fp16 on a GPU.")] = False,
     int8: Annotated[bool, Option("--int8", help="Quantise, calibrated on training images.")] = False,
-    backend: Backend = BackendName.auto,
+    backend: BackendOption = BackendChoice.auto,
     out: Annotated[Path | None, Option(help="The bundle's folder. Default: bundles/<run>-<precision>.")] = None,
     data: Annotated[Path | None, Option(help="Images to calibrate and check on. Default: the run's own.")] = None,
     max_batch: Annotated[int | None, Option(min=1, max=1024, help="Larger batches are split. Default: 64.")] = None,

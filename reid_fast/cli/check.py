@@ -6,13 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from reid_fast.cli.options import Backend, BackendName, Json, ModalityName, model_folder
+from reid_fast.cli.options import BackendChoice, BackendOption, Json, ModalityName, model_folder
 from reid_fast.core.errors import ReidError
 
 
 def check(
     bundle: Annotated[Path, Argument(callback=model_folder, help="A bundle, or starter.")],
-    backend: Backend = BackendName.auto,
+    backend: BackendOption = BackendChoice.auto,
     modality: Annotated[ModalityName | None, Option(case_sensitive=False, help="Check this one only.")] = None,
     batch: Annotated[
         list[int] | None, Option(min=1, max=1024, help="A batch size to time. Default: 1, 8 and the largest.")

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 import reid_fast
-from reid_fast.cli.options import Backend, BackendName, Json, Model
+from reid_fast.cli.options import BackendChoice, BackendOption, Json, Model
 from reid_fast.core.errors import ReidError
 
 
@@ -17,7 +17,7 @@ def evaluate(
     data: Annotated[Path, Option(help="The data set.")],
     protocol: Annotated[str, Option(help="Only the protocols whose names contain this.")] = "",
     rerank: Annotated[bool, Option("--rerank", help="Add rows with k-reciprocal re-ranking.")] = False,
-    backend: Backend = BackendName.auto,
+    backend: BackendOption = BackendChoice.auto,
     as_json: Json = False,
 ) -> None:
     """Score a model on a data set's test identities."""

@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 import reid_fast
 from reid_fast.cli.options import (
-    Backend,
-    BackendName,
+    BackendChoice,
+    BackendOption,
     BlackHot,
     Command,
     DetectorFamily,
@@ -45,7 +45,7 @@ def add(
     detector_family: DetectorFamily = None,
     person_class: PersonClass = None,
     black_hot: BlackHot = False,
-    backend: Backend = BackendName.auto,
+    backend: BackendOption = BackendChoice.auto,
 ) -> None:
     """Enrol a person, or add pictures of them. The gallery is created if need be."""
     from reid_fast.evaluation.search import pictures
@@ -91,7 +91,7 @@ def calibrate(
         Option(help="Measure on this set's test people. Default: those used before, or the model's validation people."),
     ] = None,
     everyone: Annotated[bool, Option("--all", help="Use the training split of --data too.")] = False,
-    backend: Backend = BackendName.auto,
+    backend: BackendOption = BackendChoice.auto,
     as_json: Json = False,
 ) -> None:
     """Set the score above which a match is accepted, from people whom the model was not trained on."""
@@ -139,7 +139,7 @@ def _threshold_rows(gallery: "Gallery") -> list[dict[str, Any]]:
     ]
 
 
-def migrate(file: File, model: Model, backend: Backend = BackendName.auto) -> None:
+def migrate(file: File, model: Model, backend: BackendOption = BackendChoice.auto) -> None:
     """Carry a gallery that has its crops over to other weights. Its false-match rate stays."""
     with reid_fast.Gallery(file) as gallery:
         gallery.migrate(reid_fast.load(model, backend.value))

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from reid_fast.core.types import Color, Modality
 
 
-class BackendName(str, Enum):
+class BackendChoice(str, Enum):
     auto = "auto"
     tensorrt = "tensorrt"
     cuda = "cuda"
@@ -32,7 +32,7 @@ def model_folder(name: Path | None) -> Path | None:
 
 Command = Callable[..., None]
 Model = Annotated[Path, Argument(callback=model_folder, help="A run, a bundle, or starter.")]
-Backend = Annotated[BackendName, Option(case_sensitive=False, help="auto takes the best one present.")]
+BackendOption = Annotated[BackendChoice, Option(case_sensitive=False, help="auto takes the best one present.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace outputs that exist. An input is never replaced.")]
 BlackHot = Annotated[bool, Option("--black-hot", help="The pictures are thermal, with hot as dark.")]

@@ -9,8 +9,8 @@ from typer import Argument, Option
 
 import reid_fast
 from reid_fast.cli.options import (
-    Backend,
-    BackendName,
+    BackendChoice,
+    BackendOption,
     BlackHot,
     Json,
     ModalityName,
@@ -41,7 +41,7 @@ def search(
     sheet: Annotated[Path | None, Option(help="Draw the results into this picture.", dir_okay=False)] = None,
     overwrite: Overwrite = False,
     black_hot: BlackHot = False,
-    backend: Backend = BackendName.auto,
+    backend: BackendOption = BackendChoice.auto,
     as_json: Json = False,
 ) -> None:
     """Rank a folder of crops, or a gallery's people, by similarity to each query."""

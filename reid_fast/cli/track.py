@@ -15,8 +15,8 @@ from typer import Argument, Option
 import reid_fast
 from reid_fast.cli.console import StandardOutput, discard_unsent
 from reid_fast.cli.options import (
-    Backend,
-    BackendName,
+    BackendChoice,
+    BackendOption,
     BlackHot,
     DetectorFamily,
     ModalityName,
@@ -75,7 +75,7 @@ def track(
         FrameNumbers | None, Option(help="How the MOT file numbers the frames, if that is not clear from it.")
     ] = None,
     fps: Annotated[float | None, Option(help="Frames a second. Default: the source's own, or else 30.")] = None,
-    backend: Backend = BackendName.auto,
+    backend: BackendOption = BackendChoice.auto,
 ) -> None:
     """Follow people through a video and name those who are enrolled. Prints a line of JSON per frame."""
     from reid_fast.onboard.detection.mot import MotFile, Numbering
