@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from reid_fast.onboard.detection.boxes import Detections
     from reid_fast.onboard.detection.detector import Detector
     from reid_fast.onboard.photos.photo import Photo
-    from reid_fast.runtime.backends import BackendChoice
+    from reid_fast.runtime.backends import BackendName
 
 DetectorFile = Annotated[Path | None, Option("--detector", help="Find the person in each photo with this detector.")]
 PersonClass = Annotated[int | None, Option(min=0, help="The detector's class for people.")]
@@ -61,7 +61,7 @@ class PhotoOptions:
     detector: Path | None = None
     boxes: Sequence[str] = ()
     picks: Sequence[str] = ()
-    backend: "BackendChoice" = "auto"
+    backend: "BackendName" = "auto"
     tiles: int = 1
     person_class: int | None = None
     family: str | None = None
