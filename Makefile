@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 # One thread makes the seeded training in the tests come out the same on any number of cores.
 test: $(VENV)/.installed $(BASE)/.installed $(PYCUDA)/.installed
 	OMP_NUM_THREADS=1 REID_BASE_ENV=$(BASE) REID_PYCUDA=$(abspath $(PYCUDA)) \
-		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-arm: $(ARM)/.installed
 	$(BUILD_WHEEL)
@@ -53,8 +53,8 @@ $(BASE)/.installed: pyproject.toml
 	$(BASE)/bin/pip install --quiet --editable ".[video]"
 	touch $@
 
-$(PYCUDA)/.installed: tests/standin/build_pycuda.sh | $(VENV)/.installed
-	$< $(BIN)/python $(PYCUDA)
+$(PYCUDA)/.installed: tests/standin/build_pycuda.sh
+	$< $(PYTHON) $(PYCUDA)
 	touch $@
 
 # This machine's pip unpacks the large wheels, which is slow under qemu. The emulated pip then installs as a Jetson's
