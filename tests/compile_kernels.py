@@ -1,11 +1,14 @@
-"""Compile every kernel launch for real chips through Triton's JIT, with no GPU, and print its resources as JSON.
+"""Compile every kernel launch for a real chip through Triton's JIT, with no GPU, and print its resources as JSON.
 
-It runs as a script because a process either interprets its kernels or compiles them.
+It runs as a script because a process either interprets its kernels or compiles them:
+
+    compile_kernels.py 87
 """
 
 import json
 import re
 import subprocess
+import sys
 import tempfile
 
 import torch
@@ -13,8 +16,6 @@ import triton
 
 from reid_fast.kernels import crop, epilogue, linear, mda, nca, norm, pcl, resize
 from tests import stub_gpu
-
-CHIPS = (87, 90)
 
 
 def launches(dtype, N, D, C):
@@ -59,12 +60,11 @@ def resources(compiled):
 
 
 if __name__ == "__main__":
+    stub_gpu.DRIVER.chip = int(sys.argv[1])
     # The published sizes in each type, then 288x144's 45 pixels with widths that align with nothing.
     cases = [(dtype, 32, 256, 512) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
     for dtype, *sizes in [*cases, (torch.bfloat16, 45, 250, 500)]:
         for kernel, arguments, options in launches(dtype, *sizes):
-            for chip in CHIPS:
-                stub_gpu.DRIVER.chip = chip
-                compiled = stub_gpu.jit(kernel, arguments, options)
-                name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
-                print(json.dumps({"kernel": name, "chip": chip, "dtype": str(dtype), **resources(compiled)}))
+            compiled = stub_gpu.jit(kernel, arguments, options)
+            name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+            print(json.dumps({"kernel": name, "dtype": str(dtype), **resources(compiled)}))

@@ -37,7 +37,7 @@ def clone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_train_and_build_from_an_installed_copy(clone, data, tmp_path, route):
     def succeed(*arguments, **variables):
         result = python(*arguments, cwd=tmp_path, **variables)

@@ -8,8 +8,9 @@ from tests.helpers import ROOT, each_network, python
 pytest.importorskip("triton")
 
 
-def test_every_kernel_compiles_for_orin_and_h100_without_spills():
-    result = python("-m", "tests.compile_kernels", TRITON_INTERPRET="0")
+@pytest.mark.parametrize("chip", [87, pytest.param(90, marks=pytest.mark.full)], ids=["orin", "h100"])
+def test_every_kernel_compiles_without_spills(chip):
+    result = python("-m", "tests.compile_kernels", chip, TRITON_INTERPRET="0")
     assert result.returncode == 0, result.stderr
     builds = [json.loads(line) for line in result.stdout.splitlines()]
     defined = {
@@ -17,7 +18,7 @@ def test_every_kernel_compiles_for_orin_and_h100_without_spills():
         for path in (ROOT / "reid_fast" / "kernels").glob("*.py")
         for name in re.findall(r"def (\w+_kernel)\(", path.read_text())
     }
-    assert {(build["kernel"], build["chip"]) for build in builds} == {(k, chip) for k in defined for chip in (87, 90)}
+    assert {build["kernel"] for build in builds} == defined
     assert [build for build in builds if build["stack"] or build["local"]] == []
     assert max(build["shared"] for build in builds) <= 99 * 1024  # the most that any Ampere or later GPU allows
 

@@ -104,7 +104,7 @@ def as_node(name, operation):
 
 
 @pytest.mark.parametrize("network", ["hff", "tfcnet"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.full), "fp16"])
 def test_the_swapped_graph_computes_the_same(made, network, precision):
     bundle = Bundle.open(made.bundle(network, precision))
     graph = bundle.graphs[-1]

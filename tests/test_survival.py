@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reid_fast.formats.run import METRICS, RECORD, STATE, WEIGHTS
-from tests.helpers import RECIPES, ROOT, each_network, environment, python
+from tests.helpers import RECIPES, ROOT, environment, python
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 TWO_PROCESSES = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
@@ -70,7 +70,7 @@ def test_sigkill_and_a_full_disk_lose_nothing(undisturbed, data, tmp_path):
     assert len(events.Scalars("validation/mean_ap")) == 6
 
 
-@each_network
+@pytest.mark.parametrize("network", ["hff", "tfcnet", pytest.param("edge", marks=pytest.mark.full)])
 def test_two_processes_mine_across_ranks_and_get_the_gradient_of_the_whole_batch(data, tmp_path, network):
     for launcher, name in ((), "one"), (TWO_PROCESSES, "two"):
         result = python(*launcher, "-m", "tests.one_step", network, data, tmp_path / name, **ON_CPU)
