@@ -73,8 +73,8 @@ def embed(bundle):
     graph, size = bundle.graphs[0], bundle.manifest.model.size
     frame = np.zeros((200, 300, 3), np.uint8)
     folded = runner.fold_bundle(bundle, graph)
-    with patch.object(runner, "fold_bundle", lambda *_: folded), FakeTensorMode(allow_non_fake_inputs=True):
-        engine = runner.CudaRunner(bundle, graph)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        engine = runner.CudaRunner(folded, size, bundle.manifest.max_batch)
         for example in (frame, frame[..., 0].astype(np.uint16)):  # as the parity check does when an engine opens
             engine.run_boxes(example, np.array([[0, 0, 64, 64]], np.int32), "visible", "bgr")
         report = {"opened": work_so_far()}

@@ -11,6 +11,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Boxes, Color, Modality, Size, Vectors
 from reid_fast.data.frames import Frame, as_boxes, clip_boxes, scores_of
 from reid_fast.embedder import Embedder
+from reid_fast.onboard.blas import one_blas_thread
 from reid_fast.onboard.gallery.gallery import Gallery
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.appearance import drawn_figures
@@ -90,6 +91,7 @@ class Tracker:
         if self._namer:
             self._namer.reset()
 
+    @one_blas_thread()
     def update(
         self,
         frame: Any,

@@ -15,6 +15,7 @@ from reid_fast.core.progress import progress
 from reid_fast.core.types import Boxes, Color, Modality, Pixels
 from reid_fast.data.preprocess import for_display, to_intensity
 from reid_fast.embedder import Embedder
+from reid_fast.onboard.blas import one_blas_thread
 from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
@@ -48,6 +49,7 @@ class Summary(NamedTuple):
     milliseconds: dict[str, tuple[float, float]]  # p50 and p99, by stage
 
 
+@one_blas_thread()
 def track_video(
     video: Video,
     detect: Detect,

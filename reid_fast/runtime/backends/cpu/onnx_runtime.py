@@ -42,6 +42,8 @@ def open_session(model: str | bytes, optimize: bool = True, threads: int | None 
         options.add_session_config_entry("session.x64quantprecision", "1")
     # Its own default, which is 0, ignores taskset and cpusets.
     options.intra_op_num_threads = threads or processor.allowed_cores() or 0
+    # Its threads would go on spinning after a call, and take the cores from the next network or the host program.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimize:  # run the nodes as they are written, and in that order
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

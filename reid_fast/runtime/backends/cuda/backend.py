@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import logging
-from functools import partial
 
 from reid_fast.core.cuda import has_gpu
 from reid_fast.formats.bundle import Bundle, Precision
@@ -30,8 +29,8 @@ class CudaBackend(Backend):
         return "fp16" if bundle.manifest.precision == "int8" else bundle.manifest.precision
 
     def opener(self, bundle: Bundle, threads: int | None) -> OpenRunner:
-        from reid_fast.runtime.backends.cuda.runner import CudaRunner
+        from reid_fast.runtime.backends.cuda.runner import CudaRunner, fold_bundle
 
         if bundle.manifest.precision == "int8":
             logger.warning("The cuda back end has no int8 kernels, so it runs this bundle in fp16.")
-        return partial(CudaRunner, bundle)
+        return lambda graph: CudaRunner(fold_bundle(bundle, graph), bundle.manifest.model.size, bundle.manifest.max_batch)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from reid_fast.core.cuda import CAPTURING
 from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
-from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Vectors
+from reid_fast.core.types import MODALITIES, Codes, Color, Modality, Pixels, Rects, Size, Vectors
 from reid_fast.data.frames import DeviceFrame, Frame, used_region
 from reid_fast.embedder import batches
 from reid_fast.formats.bundle import WEIGHTS, Bundle, Graph
@@ -51,26 +51,29 @@ def _as_tensor(frame: DeviceFrame) -> Tensor:
 
 class CudaRunner(Runner):
     """Every batch size is tuned and recorded as it opens, so that no call in a live stream has to wait for that.
-    Calls from several threads take turns."""
+    Calls from several threads take turns.
+
+    Args:
+        network: In the precision to run in, and channels last. It is moved to the GPU.
+        size: The height and width of its images.
+        max_batch: The most images in one call.
+    """
 
     crops_on_device = True
 
-    def __init__(self, bundle: Bundle, graph: Graph) -> None:
-        self._max_batch, self._lock, self._stream = bundle.manifest.max_batch, threading.Lock(), torch.cuda.Stream()
+    def __init__(self, network: Folded, size: Size, max_batch: int) -> None:
+        self._max_batch, self._lock, self._stream = max_batch, threading.Lock(), torch.cuda.Stream()
         # Nothing runs on this stream but recordings, so its cuBLAS workspace comes from the graphs' own pool.
         # Any other workspace can be freed behind our back by torch.compile.
         self._recorder = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
-        network = fold_bundle(bundle, graph)
         with self._turn():
             self._network = network.cuda()
-            self._images = torch.zeros(
-                (self._max_batch, *bundle.manifest.model.size, 3), dtype=torch.uint8, device="cuda"
-            )
+            self._images = torch.zeros((max_batch, *size, 3), dtype=torch.uint8, device="cuda")
             self._codes = torch.zeros(self._max_batch, dtype=torch.int32, device="cuda")
             tuner = Tuner(partial(replay_time, torch.cuda.Stream()), winners_on_this_gpu())
             # The largest goes first, so that the others fit into the memory that it leaves in the pool.
-            self._recordings = {size: self._record(size, tuner) for size in padded_sizes(self._max_batch)}
+            self._recordings = {batch: self._record(batch, tuner) for batch in padded_sizes(self._max_batch)}
         leak_in_forked_children(self)
 
     @contextmanager
