@@ -14,7 +14,7 @@ import tempfile
 import torch
 import triton
 
-from reid_fast.kernels import crop, epilogue, linear, mda, nca, norm, pcl, resize
+from reid_fast.kernels import attention, conv, crop, epilogue, mda, nca, norm, pcl, resize, stem
 from tests import stub_gpu
 
 
@@ -36,8 +36,12 @@ def launches(dtype, N, D, C):
         epilogue.epilogue_(maps(D, 8), zeros(D), maps(D, 8))
         norm.add_norm(zeros(2, N, 4 * C), zeros(1, N, 4 * C), zeros(4 * C), zeros(4 * C), 1e-6)
         norm.unit_stripes(zeros(2, 6, C))
-        for batch in (1, 64) if dtype == torch.float16 else ():
-            linear.linear(zeros(batch, N, D), zeros(C, D), zeros(C), "gelu")
+        if dtype == torch.float16:
+            stem.pool(stem.stem(crops, zeros(3, 1, 1), zeros(64, 7, 7, 3).permute(0, 3, 1, 2), zeros(64), 2))
+            for tiling in conv.TILINGS:
+                conv.conv(maps(D, 8), zeros(C, 3, 3, D).permute(0, 3, 1, 2), zeros(C), None, "relu", 1, tiling)
+            for tiling in attention.TILINGS:
+                attention.attention(*[zeros(2, 12, 3 * N, 64)] * 3, tiling)
     for value in (
         resize.resize_concat_fused(maps(D, 72), maps(C, 36), C),
         resize.resize_add_fused(maps(4 * C, 18), maps(4 * C, 18), maps(2 * C, 18)),

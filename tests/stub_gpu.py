@@ -3,7 +3,8 @@
 import triton
 from triton.backends.compiler import GPUTarget
 
-from reid_fast.kernels import crop, epilogue, linear, mda, nca, norm, pcl, resize
+from reid_fast.kernels import attention, conv, crop, epilogue, mda, nca, norm, pcl, resize, stem
+from reid_fast.kernels.support import overlap_options
 
 
 class StubDriver:
@@ -27,11 +28,11 @@ DRIVER = StubDriver()
 def on_every_launch(call):
     """Have `call(kernel, arguments, options)` stand in for each launch, and skip the kernels' own first check."""
     triton.runtime.driver.set_active(DRIVER)
-    for module in (crop, epilogue, linear, mda, nca, norm, pcl, resize):
+    for module in (attention, conv, crop, epilogue, mda, nca, norm, pcl, resize, stem):
         module.launch = lambda kernel, grid, *arguments, **options: call(kernel, arguments, options)
         module.check_on_first_use = lambda *_: None
 
 
 def jit(kernel, arguments, options):
     """What the JIT specialises and compiles for this launch. It is the same object for as long as its cache serves."""
-    return kernel.run(*arguments, grid=(1,), warmup=True, **options)
+    return kernel.run(*arguments, grid=(1,), warmup=True, **options, **overlap_options(kernel, divmod(DRIVER.chip, 10)))

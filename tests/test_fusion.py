@@ -1,9 +1,11 @@
 """The inference kernels, and the folded networks with them in place."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from reid_fast.kernels import epilogue, linear, norm, support
+from reid_fast.kernels import attention, conv, epilogue, norm, stem, support
 from reid_fast.models.registry import fold
 from reid_fast.runtime.backends.cuda.fusion import fuse
 from reid_fast.runtime.backends.cuda.tuning import Tuner
@@ -37,16 +39,47 @@ def test_norms(dtype, layout):
     random, dense = maker(dtype, layout), maker(dtype)
     for other in (random(2, 5, 75), random(1, 5, 75)):
         assert_agrees(norm.add_norm, norm.add_norm_reference, random(2, 5, 75) + 9, other, dense(75), dense(75), 1e-6)
+    arguments = random(2, 5, 75), random(2, 4, 75), dense(75), dense(75), 1e-6, random(2, 1, 75)
+    assert_agrees(norm.add_norm, norm.add_norm_reference, *arguments)
     stripes = random(3, 4, 37)
     stripes[1, 2] = 0
     assert_agrees(norm.unit_stripes, norm.unit_stripes_reference, stripes)
 
 
-@pytest.mark.parametrize(("activation", "layout"), list(zip(("none", "relu", "gelu"), LAYOUTS, strict=True)))
-@pytest.mark.parametrize("batch", [1, 17])
-def test_linear(activation, layout, batch):
-    x, dense = maker(torch.float16, layout)(batch, 33, 150), maker(torch.float16)
-    assert_agrees(linear.linear, linear.linear_reference, x, dense(131, 150, scale=0.1), dense(131), activation)
+@pytest.mark.parametrize("tiling", conv.TILINGS, ids=str)
+@pytest.mark.parametrize(("side", "stride", "channels", "activation"), [(3, 1, 72, "relu"), (1, 2, 21, "none")])
+def test_conv(tiling, side, stride, channels, activation):
+    def maps(*shape):
+        return maker(torch.float16)(*shape).permute(0, 3, 1, 2)
+
+    x, weight, bias = maps(3, 7, 4, channels), maps(37, side, side, channels) / 8, maker(torch.float16)(37)
+    shortcut = maps(3, 7, 4, 37) if stride == 1 else None
+    assert_agrees(partial(conv.conv, tiling=tiling), conv.conv_reference, x, weight, bias, shortcut, activation, stride)
+
+
+@pytest.mark.parametrize("activation", ["none", "relu", "gelu"])
+def test_linear_on_patch_tokens_and_on_class_tokens(activation):
+    random = maker(torch.float16)
+    tokens, weights = random(3, 34, 152), (random(131, 152, scale=0.1), random(131))
+    linear = partial(conv.linear, tiling=conv.TILINGS[3])
+    assert_agrees(linear, conv.linear_reference, tokens[:, 1:], *weights, random(3, 33, 131), activation)
+    assert_agrees(linear, conv.linear_reference, tokens[:, 0], *weights, None, activation)
+
+
+@pytest.mark.parametrize("side", [3, 7])
+def test_stem_and_pooling(side):
+    random = maker(torch.float16)
+    images = (random(2, 13, 10, 3) * 60 + 128).clamp(0, 255).byte()
+    weight = random(24, side, side, 3, scale=0.01).permute(0, 3, 1, 2)
+    assert_agrees(stem.stem, stem.stem_reference, images, random(3, 1, 1) + 110, weight, random(24), 2)
+    assert_agrees(stem.pool, stem.pool_reference, random(2, 7, 6, 24).permute(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("tiling", attention.TILINGS, ids=str)
+@pytest.mark.parametrize(("tokens", "width"), [(33, 64), (128, 16), (150, 24)])
+def test_attention(tiling, tokens, width):
+    q, k, v = maker(torch.float16)(2, tokens, 3, 2, width, scale=2).permute(2, 0, 3, 1, 4)
+    assert_agrees(partial(attention.attention, tiling=tiling), attention.attention_reference, q, k, v)
 
 
 @each_network
@@ -61,7 +94,12 @@ def test_a_fused_network_gives_the_folded_one_s_embeddings(network, dtype):
         for codes in torch.eye(2, dtype=torch.int32)
     )
     chosen = []
-    fused = fuse(folded, traced_on, lambda choices, arguments: chosen.append(choices["triton"]) or "triton")
+
+    def our_own(choices, arguments):
+        chosen.append(choices["library"])
+        return list(choices)[-1]
+
+    fused = fuse(folded, traced_on, our_own)
     assert len(set(chosen)) >= 2
     assert (fused(*used_on) * folded(*used_on)).sum(dim=1).min() >= (0.99999 if dtype == torch.float32 else 0.999)
 

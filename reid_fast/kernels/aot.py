@@ -63,7 +63,7 @@ def _plugin_variants(dtype: str) -> list[Variant]:
             _typed(floats, "u v q") | _typed("*fp32", "theta") | _typed("i32", "N D u_b u_n v_b v_n"),
             unit_strides=["u_d", "v_d", "q_d"],
             tile=nca_tile,
-            switches={},
+            switches={"OVERLAP": False},
             aligned=("u", "v", "q", "D", "u_b", "u_n", "v_b", "v_n"),
         ),
         Variant(
@@ -72,7 +72,7 @@ def _plugin_variants(dtype: str) -> list[Variant]:
             {"theta": "*fp32"} | _typed(floats, "t c out") | {"alpha": "*fp32"} | _typed("i32", "N D t_b t_n c_b"),
             unit_strides=["t_d", "c_d"],
             tile=nca_tile,
-            switches={},
+            switches={"OVERLAP": False},
             aligned=("t", "c", "out", "D", "t_b", "t_n", "c_b"),
         ),
         Variant(
@@ -81,7 +81,7 @@ def _plugin_variants(dtype: str) -> list[Variant]:
             _typed(floats, "c s theta") | {"infrared": "*i32", "out": floats} | _typed("i32", "D c_b s_b theta_b"),
             unit_strides=["c_d", "s_d", "theta_m", "infrared_b"],
             tile={"BLOCK_D": mda.BLOCK_D},
-            switches={},
+            switches={"OVERLAP": False},
             aligned=("c", "s", "out", "D", "c_b", "s_b"),
         ),
         Variant(

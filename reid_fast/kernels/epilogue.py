@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from reid_fast.kernels.support import Int, Pointer, jit, launch, tl
+from reid_fast.kernels.support import Int, Pointer, await_inputs, jit, launch, tl
 
 BLOCK = 1024
 
@@ -16,8 +16,10 @@ def epilogue_reference(x: Tensor, bias: Tensor, shortcut: Tensor | None) -> Tens
 
 @jit
 def _epilogue_kernel(
-    x: Pointer, bias: Pointer, shortcut: Pointer, SIZE: Int, C: Int, HAS_SHORTCUT: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    x: Pointer, bias: Pointer, shortcut: Pointer, SIZE: Int, C: Int, HAS_SHORTCUT: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < SIZE
     value = tl.load(x + at, inside).to(tl.float32) + tl.load(bias + at % C, inside).to(tl.float32)

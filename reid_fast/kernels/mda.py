@@ -12,7 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reid_fast.core.types import INFRARED
-from reid_fast.kernels.support import Int, Pointer, Tile, check_on_first_use, jit, launch, tanh, tl, uses_triton
+from reid_fast.kernels.support import (
+    Int,
+    Pointer,
+    Tile,
+    await_inputs,
+    check_on_first_use,
+    jit,
+    launch,
+    tanh,
+    tl,
+    uses_triton,
+)
 
 BLOCK_D = 256
 
@@ -66,8 +77,9 @@ def _gamma(
 @jit
 def _forward_kernel(
     c: Pointer, s: Pointer, theta: Pointer, infrared: Pointer, out: Pointer, D: Int, c_b: Int, c_d: Int, s_b: Int,
-    s_d: Int, theta_b: Int, theta_m: Int, infrared_b: Int, BLOCK_D: tl.constexpr,
+    s_d: Int, theta_b: Int, theta_m: Int, infrared_b: Int, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
     image = tl.program_id(0).to(tl.int64)
     gamma, _ = _gamma(theta, infrared, image, theta_b, theta_m, infrared_b)
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels.support import Int, Pointer, check_on_first_use, jit, launch, tanh, tl, uses_triton
+from reid_fast.kernels.support import Int, Pointer, await_inputs, check_on_first_use, jit, launch, tanh, tl, uses_triton
 
 BLOCK_N, BLOCK_D = 16, 128
 
@@ -54,9 +54,10 @@ def nca_fused(u: Tensor, v: Tensor, t: Tensor, c: Tensor, q: Tensor) -> Tensor:
 @jit
 def _theta_kernel(
     u: Pointer, v: Pointer, q: Pointer, theta: Pointer, N: Int, D: Int, u_b: Int, u_n: Int, u_d: Int, v_b: Int,
-    v_n: Int, v_d: Int, q_d: Int, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    v_n: Int, v_d: Int, q_d: Int, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per token i."""
+    await_inputs(OVERLAP)
     node = tl.program_id(0).to(tl.int64)
     image, i = node // N, node % N
     total = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
@@ -74,9 +75,10 @@ def _theta_kernel(
 @jit
 def _gather_kernel(
     theta: Pointer, t: Pointer, c: Pointer, out: Pointer, alpha: Pointer, N: Int, D: Int, t_b: Int, t_n: Int,
-    t_d: Int, c_b: Int, c_d: Int, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    t_d: Int, c_b: Int, c_d: Int, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per image and block of channels: the softmax, and the sum into the class token."""
+    await_inputs(OVERLAP)
     image = tl.program_id(0).to(tl.int64)
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     peak, mass = -float("inf"), 0.0

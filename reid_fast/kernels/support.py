@@ -32,6 +32,7 @@ Tile: TypeAlias = tl.tensor
 Operation = Callable[..., Tensor]
 Example = Callable[[Callable[..., Tensor]], tuple[Any, ...]]
 
+_HOPPER = (9, 0)
 _this_thread = threading.local()
 
 
@@ -41,14 +42,51 @@ def tanh(x: Tile) -> Tile:
     return 2 * tl.sigmoid(2 * x) - 1
 
 
+@jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Wait for the kernel before this one to finish, and let the next one start.
+
+    From Hopper on, a kernel that takes `OVERLAP` is launched while its predecessor still runs, which hides the launch
+    (NVIDIA's programmatic dependent launch). Until this call it may read weights, and must touch nothing else.
+    """
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@jit
+def prefetch(start: Pointer, size: Int, OVERLAP: tl.constexpr) -> None:
+    """Have `size` bytes brought into the L2 cache while the kernel waits. Both are multiples of 16 bytes."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+            "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r", [start.to(tl.int64), size], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+def power_of_two(size: int) -> int:
+    """The smallest that is no less than `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def overlap_options(kernel: Any, chip: tuple[int, int]) -> dict[str, bool]:
+    """What `await_inputs` needs of a launch, on a GPU of this compute capability."""
+    if "OVERLAP" not in kernel.arg_names:
+        return {}
+    return {"OVERLAP": True, "launch_pdl": True} if chip >= _HOPPER else {"OVERLAP": False}
+
+
 def uses_triton(tensor: Tensor) -> bool:
     return HAS_TRITON and tensor.is_cuda
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
     """Run a kernel on the device of its first argument, which need not be the current one."""
-    with torch.cuda.device_of(arguments[0]):
-        kernel[grid](*arguments, **options)
+    first = arguments[0]
+    chip = torch.cuda.get_device_capability(first.device) if first.is_cuda else (0, 0)
+    with torch.cuda.device_of(first):
+        kernel[grid](*arguments, **options, **overlap_options(kernel, chip))
 
 
 def worst_error(fused: Operation, reference: Operation, arguments: Sequence[Any]) -> float:

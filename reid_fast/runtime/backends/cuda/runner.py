@@ -26,10 +26,12 @@ from reid_fast.runtime.backends.cuda.tuning import Tuner, replay_time, winners_o
 from reid_fast.runtime.engine import Runner, padded_size, padded_sizes
 from reid_fast.runtime.fork import leak_in_forked_children
 
+_PARALLEL_COPY_BYTES = 2**19  # from here on, torch's threads copy faster than NumPy's one
+
 
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    output: Tensor
+    output: Vectors  # in pinned host memory, which the graph writes
 
 
 def fold_bundle(bundle: Bundle, graph: Graph) -> Folded:
@@ -67,10 +69,13 @@ class CudaRunner(Runner):
         # Any other workspace can be freed behind our back by torch.compile.
         self._recorder = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
-        with self._turn():
+        # Buffers made in a caller's inference mode could not be written to outside it.
+        with self._turn(), torch.inference_mode(False), torch.no_grad():
             self._network = network.cuda()
             self._images = torch.zeros((max_batch, *size, 3), dtype=torch.uint8, device="cuda")
-            self._codes = torch.zeros(self._max_batch, dtype=torch.int32, device="cuda")
+            # The GPU copies from and to pinned memory by itself, so a call waits for it only once.
+            self._host_images = torch.zeros(self._images.shape, dtype=torch.uint8, pin_memory=True)
+            self._host_codes = torch.zeros(max_batch, dtype=torch.int32, pin_memory=True)
             tuner = Tuner(partial(replay_time, torch.cuda.Stream()), winners_on_this_gpu())
             # The largest goes first, so that the others fit into the memory that it leaves in the pool.
             self._recordings = {batch: self._record(batch, tuner) for batch in padded_sizes(self._max_batch)}
@@ -79,8 +84,7 @@ class CudaRunner(Runner):
     @contextmanager
     def _turn(self) -> Iterator[None]:
         try:
-            # Buffers made in a caller's inference mode could not be written to outside it.
-            with self._lock, torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
+            with self._lock, torch.cuda.stream(self._stream):
                 yield
         except torch.OutOfMemoryError as error:
             raise ReidError(OUT_OF_MEMORY) from error
@@ -88,8 +92,13 @@ class CudaRunner(Runner):
     def run(self, pixels: Pixels, codes: Codes) -> Vectors:
         rows = slice(len(pixels))
         with self._turn():
-            self._images[rows].copy_(torch.from_numpy(pixels), non_blocking=True)
-            self._codes[rows].copy_(torch.from_numpy(codes), non_blocking=True)
+            staged = self._host_images[rows]
+            if pixels.nbytes < _PARALLEL_COPY_BYTES:
+                staged.numpy()[:] = pixels
+            else:
+                staged.copy_(torch.from_numpy(pixels))
+            self._images[rows].copy_(staged, non_blocking=True)
+            self._host_codes.numpy()[rows] = codes
             return self._replay(len(pixels))
 
     def run_boxes(self, frame: Frame, rects: Rects, modality: Modality, color: Color) -> Vectors:
@@ -102,7 +111,7 @@ class CudaRunner(Runner):
                 region, rects = used_region(frame, rects)
                 source = torch.from_numpy(np.require(region, requirements=["C", "W"])).cuda()
             boxes, parts = torch.from_numpy(rects).cuda(), []
-            self._codes.fill_(MODALITIES.index(modality))
+            self._host_codes.fill_(MODALITIES.index(modality))
             for rows in batches(len(rects), self._max_batch):
                 crop_into(self._images, source, boxes[rows], modality, color)
                 parts.append(self._replay(len(rects[rows])))
@@ -111,16 +120,19 @@ class CudaRunner(Runner):
     def _replay(self, count: int) -> Vectors:
         graph, output = self._recordings[padded_size(count, self._max_batch)]
         graph.replay()
-        return output[:count].cpu().numpy()  # the graphs share their memory, so copy before another one runs
+        self._stream.synchronize()
+        return output[:count].copy()
 
     def _record(self, batch: int, tuner: Tuner) -> _Recording:
-        inputs = self._images[:batch], self._codes[:batch]
+        inputs = self._images[:batch], self._host_codes[:batch].cuda()
         graph = torch.cuda.CUDAGraph()
         cudnn_benchmark = setting(torch.backends.cudnn, "benchmark", True)
         with CAPTURING, cudnn_benchmark, exact_float32(), torch.autocast("cuda", enabled=False):
             self._network(*inputs)  # cuDNN picks algorithms; the kernels compile and check themselves
             network = fuse(self._network, inputs, tuner)
-            network(*inputs)  # the same for the fused one, as nothing may compile during a recording
+            example = network(*inputs)  # the same for the fused one, as nothing may compile during a recording
+            output = torch.zeros(example.shape, dtype=example.dtype, pin_memory=True)
             with torch.cuda.graph(graph, self._pool, self._recorder, capture_error_mode="thread_local"):
-                output = network(*inputs)
-        return _Recording(graph, output)
+                codes = self._host_codes[:batch].to("cuda", non_blocking=True)
+                output.copy_(network(inputs[0], codes), non_blocking=True)
+        return _Recording(graph, output.numpy())

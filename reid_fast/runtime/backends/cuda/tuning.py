@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reid_fast.core.errors import ReidError
 from reid_fast.kernels.support import TOLERANCE
-from reid_fast.runtime.backends.cuda.fusion import LIBRARY, Implementations
+from reid_fast.runtime.backends.cuda.implementations import LIBRARY, Implementations
 from reid_fast.runtime.contest import Winners, hold_contest, winner
 
 Call = Callable[[], Any]
@@ -33,7 +33,7 @@ class Tuner:
 
     def __call__(self, implementations: Implementations, arguments: tuple[Any, ...]) -> str:
         layouts = [(tuple(x.shape), x.stride(), x.dtype) if torch.is_tensor(x) else x for x in arguments]
-        contest = f"{implementations[LIBRARY].__name__} {layouts}"
+        contest = f"{implementations[LIBRARY].__name__} {layouts} {list(implementations)}"
         remembered = self._winners.get(contest)
         if remembered is not None and remembered in implementations:
             return remembered
