@@ -33,4 +33,6 @@ class CudaBackend(Backend):
 
         if bundle.manifest.precision == "int8":
             logger.warning("The cuda back end has no int8 kernels, so it runs this bundle in fp16.")
-        return lambda graph: CudaRunner(fold_bundle(bundle, graph), bundle.manifest.model.size, bundle.manifest.max_batch)
+        return lambda graph: CudaRunner(
+            fold_bundle(bundle, graph), bundle.manifest.model.size, bundle.manifest.max_batch
+        )
