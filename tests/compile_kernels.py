@@ -48,7 +48,7 @@ def launches(dtype, N, D, C):
         nca.nca_fused(zeros(64, N, D), zeros(64, N, D), zeros(64, N, D), zeros(64, D), zeros(D).float()),
         mda.mda_fused(zeros(64, D), zeros(64, D), zeros(64, 2), zeros(64, 1) > 0),
         pcl.pcl_fused(zeros(32, N, C), zeros(32, N, C), 0.75),
-        pcl.pcl_fused(zeros(32, C, N).mT, zeros(32, C, N).mT, 0.75),
+        pcl.pcl_fused(zeros(2, C, 5 * N).mT, zeros(2, C, 5 * N).mT, 0.75),
     ):
         value.backward(torch.ones_like(value))
     return recorded

@@ -140,6 +140,10 @@ def test_16_bit_crops_equal_the_cpu_preprocessing_within_one_grey_level(shape, c
     np.testing.assert_array_equal(out[3].cpu().numpy(), expected[3])  # halving is exact, so the percentiles are too
 
 
+def test_pcl_on_a_large_map():
+    assert worst_error(*pcl_case(maker(torch.float16), 1, 150, 300)) <= TOLERANCE[torch.float16]
+
+
 def test_one_pixel():
     random = maker()
     assert pcl.pcl_fused(random(2, 1, 8), random(2, 1, 8), 0.75).item() == pytest.approx(0, abs=1e-6)
@@ -186,7 +190,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("case", [nca_case, pcl_case])
-def test_nothing_larger_than_the_input_is_stored(case, monkeypatch):
+def test_nothing_larger_than_the_inputs_is_stored(case, monkeypatch):
     fused, _, arguments = case(maker(), 1, 40, 8)
     arguments[0].requires_grad_()
     fused(*arguments)  # the first use has its own inputs
@@ -200,7 +204,8 @@ def test_nothing_larger_than_the_input_is_stored(case, monkeypatch):
     monkeypatch.setattr(module, "launch", watch)
     with LargestTensor() as largest:
         fused(*arguments).sum().backward()
-    assert max(largest.elements, *sizes) == 40 * 8
+    inputs_held_together = 2 if case is pcl_case else 1
+    assert max(largest.elements, *sizes) == inputs_held_together * 40 * 8
 
 
 @each_kernel

@@ -195,11 +195,12 @@ def _backward(g: Tensor, u: Tensor, v: Tensor, t: Tensor, q: Tensor, alpha: Tens
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
     u, v, t, _, q = inputs
+    ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(u, v, t, q, output[1])
 
 
-def _differentiate(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor, ...]:
+def _differentiate(ctx: Any, g: Tensor, _: None) -> tuple[Tensor, ...]:
     du, dv, dt, dq = _backward(g, *ctx.saved_tensors)
     return du, dv, dt, g, dq.sum(dim=(0, 1))
 

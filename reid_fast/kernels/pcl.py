@@ -2,19 +2,29 @@
 
     L = -mean_i log( exp(q_i . p_i / eps) / sum_j exp(q_i . p_j / eps) ),   q_i and p_j of unit length
 
-The kernels walk the similarities tile by tile with a running softmax, as flash attention does, and keep
-one number per pixel for the backward pass. The N x N matrix is never stored.
+One kernel scales the pixels to unit length. The others walk the similarities tile by tile with a running softmax, as
+flash attention does, so the N x N matrix is never stored.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels.support import Float, Int, Pointer, Tile, check_on_first_use, jit, launch, tl, uses_triton
+from reid_fast.kernels.support import (
+    Float,
+    Int,
+    Pointer,
+    Tile,
+    check_on_first_use,
+    jit,
+    launch,
+    power_of_two,
+    tl,
+    uses_triton,
+)
 
-BLOCK_N, BLOCK_C, BLOCK_OUT = 32, 32, 64
 NORM_FLOOR = 1e-6
 _ALL_REGISTERS = 255  # left to itself, ptxas spills a few registers to gain occupancy
 
@@ -34,48 +44,75 @@ def pcl(q: Tensor, p: Tensor, eps: float) -> Tensor:
 def pcl_fused(q: Tensor, p: Tensor, eps: float) -> Tensor:
     """The Triton kernels, for any strides and any float type. The loss is fp32."""
     torch._check(q.dim() == 3 and q.shape == p.shape, lambda: "PCL takes q and p of one shape (B, N, C)")
-    return _forward(q, p, eps)[0].mean()
+    return _forward(q, p, eps)[0]
+
+
+class _Tiling(NamedTuple):
+    pixels: int
+    depth: int  # the channels that are multiplied at a time
+    channels: int  # of the gradient, in one program
+
+
+_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64), _Tiling(32, 128, 128), _Tiling(64, 64, 256)
+
+
+def _tiling(units: Tensor) -> _Tiling:
+    if units.dtype == torch.float32:
+        return _FP32_TILING
+    return _SMALL_TILING if units.shape[2] <= 2 * _LARGE_TILING.pixels else _LARGE_TILING
+
+
+@jit
+def _store_unit(source: Pointer, unit: Pointer, scale: Pointer, inside: Tile, floor: Float) -> None:
+    values = tl.load(source, inside, 0.0).to(tl.float32)
+    inverse_length = 1 / tl.maximum(tl.sqrt(tl.sum(values * values)), floor)
+    tl.store(unit, values * inverse_length, inside)
+    tl.store(scale, inverse_length)
+
+
+@jit
+def _unit_kernel(
+    q: Pointer, p: Pointer, units: Pointer, scales: Pointer, N: Int, C: Int, q_b: Int, q_n: Int, q_c: Int,
+    p_b: Int, p_n: Int, p_c: Int, floor: Float, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program per pixel. `units` is (B, 2, N, C), with q before p, and `scales` has the inverse lengths."""
+    pair, i, c = (tl.program_id(0) // N).to(tl.int64), tl.program_id(0) % N, tl.arange(0, BLOCK_C)
+    row = 2 * pair * N + i
+    _store_unit(q + pair * q_b + i * q_n + c * q_c, units + row * C + c, scales + row, c < C, floor)
+    _store_unit(p + pair * p_b + i * p_n + c * p_c, units + (row + N) * C + c, scales + row + N, c < C, floor)
 
 
 @jit
 def _cosines(
-    a: Pointer, b: Pointer, i: Tile, j: Tile, N: Int, C: Int, a_n: Int, a_c: Int, b_n: Int, b_c: Int, floor: Float,
-    BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, PRECISION: tl.constexpr,
-) -> tuple[Tile, Tile, Tile]:  # fmt: skip
-    """Cosines between pixels i of a and pixels j of b, and the inverse lengths of both."""
-    dots = tl.zeros((BLOCK_N, BLOCK_N), tl.float32)
-    a_squares = tl.zeros((BLOCK_N,), tl.float32)
-    b_squares = tl.zeros((BLOCK_N,), tl.float32)
+    a: Pointer, b: Pointer, i: Tile, j: Tile, N: Int, C: Int, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr
+) -> Tile:
+    """Between unit pixels i of a and j of b. In fp32, three TF32 products stand for each one."""
+    cosines = tl.zeros((BLOCK_N, BLOCK_N), tl.float32)
     for first in range(0, C, BLOCK_C):
         c = first + tl.arange(0, BLOCK_C)
-        a_i = tl.load(a + i[:, None] * a_n + c * a_c, (i[:, None] < N) & (c < C), 0.0).to(tl.float32)
-        b_j = tl.load(b + j[:, None] * b_n + c * b_c, (j[:, None] < N) & (c < C), 0.0).to(tl.float32)
-        dots = tl.dot(a_i, tl.trans(b_j), dots, input_precision=PRECISION)
-        a_squares += tl.sum(a_i * a_i, 1)
-        b_squares += tl.sum(b_j * b_j, 1)
-    a_scale = 1 / tl.maximum(tl.sqrt(a_squares), floor)
-    b_scale = 1 / tl.maximum(tl.sqrt(b_squares), floor)
-    return dots * a_scale[:, None] * b_scale, a_scale, b_scale
+        a_i = tl.load(a + i[:, None] * C + c, (i[:, None] < N) & (c < C), 0.0)
+        b_j = tl.load(b + j[:, None] * C + c, (j[:, None] < N) & (c < C), 0.0)
+        cosines = tl.dot(a_i, tl.trans(b_j), cosines, input_precision="tf32x3")
+    return cosines
 
 
 @jit
 def _forward_kernel(
-    q: Pointer, p: Pointer, loss: Pointer, log_mass: Pointer, N: Int, C: Int, q_b: Int, q_n: Int, q_c: Int,
-    p_b: Int, p_n: Int, p_c: Int, sharpness: Float, floor: Float, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
-    PRECISION: tl.constexpr,
+    units: Pointer, loss: Pointer, log_mass: Pointer, N: Int, C: Int, sharpness: Float,
+    BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per pair and block of q's pixels."""
     pair = tl.program_id(0).to(tl.int64)
-    q, p = q + pair * q_b, p + pair * p_b
+    q, p = units + 2 * pair * N * C, units + (2 * pair + 1) * N * C
     i = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     peak = tl.full((BLOCK_N,), -float("inf"), tl.float32)
     mass = tl.zeros((BLOCK_N,), tl.float32)
     own = tl.zeros((BLOCK_N,), tl.float32)
     for first in range(0, N, BLOCK_N):
         j = first + tl.arange(0, BLOCK_N)
-        cosine, _q_scale, _p_scale = _cosines(q, p, i, j, N, C, q_n, q_c, p_n, p_c, floor, BLOCK_N, BLOCK_C, PRECISION)
-        logit = tl.where(j[None, :] < N, cosine * sharpness, -float("inf"))
-        own += tl.sum(tl.where(i[:, None] == j, cosine * sharpness, 0.0), 1)
+        logit = _cosines(q, p, i, j, N, C, BLOCK_N, BLOCK_C) * sharpness
+        own += tl.sum(tl.where(i[:, None] == j, logit, 0.0), 1)
+        logit = tl.where(j[None, :] < N, logit, -float("inf"))
         higher = tl.maximum(peak, tl.max(logit, 1))
         mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(logit - higher[:, None]), 1)
         peak = higher
@@ -85,81 +122,91 @@ def _forward_kernel(
 
 @jit
 def _backward_kernel(
-    a: Pointer, b: Pointer, g: Pointer, log_mass: Pointer, da: Pointer, N: Int, C: Int, a_b: Int, a_n: Int,
-    a_c: Int, b_b: Int, b_n: Int, b_c: Int, g_b: Int, g_n: Int, sharpness: Float, floor: Float,
-    A_IS_Q: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_OUT: tl.constexpr,
-    PRECISION: tl.constexpr,
+    units: Pointer, scales: Pointer, log_mass: Pointer, g: Pointer, dq: Pointer, dp: Pointer, N: Int, C: Int,
+    sharpness: Float, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_OUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradient of one side, a, against the other, b. One program per pair, pixel block and channel block."""
-    pair = tl.program_id(0).to(tl.int64)
-    a, b = a + pair * a_b, b + pair * b_b
+    """The gradient of one image, a, against its partner, b. One program per image, pixel block and channel block."""
+    image = tl.program_id(0).to(tl.int64)
+    pair, a_is_q = image // 2, image % 2 == 0
+    a, b = units + image * N * C, units + (image ^ 1) * N * C
     i = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     c = tl.program_id(2) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     pull = tl.zeros((BLOCK_N, BLOCK_OUT), tl.float32)  # the gradient of the unit vector
     radial = tl.zeros((BLOCK_N,), tl.float32)  # its part along that vector, which normalising removes
-    a_scale = tl.zeros((BLOCK_N,), tl.float32)
+    i_mass = tl.load(log_mass + pair * N + i, i < N, 0.0)
     for first in range(0, N, BLOCK_N):
         j = first + tl.arange(0, BLOCK_N)
-        cosine, a_scale, b_scale = _cosines(a, b, i, j, N, C, a_n, a_c, b_n, b_c, floor, BLOCK_N, BLOCK_C, PRECISION)
-        anchor = i[:, None] if A_IS_Q else j[None, :]  # the softmax belongs to q's pixel
-        softmax = tl.exp(cosine * sharpness - tl.load(log_mass + pair * N + anchor, anchor < N, 0.0))
-        grad = tl.load(g + pair * g_b + anchor * g_n, anchor < N, 0.0) * sharpness
-        dcosine = tl.where((i[:, None] < N) & (j < N), grad * (softmax - tl.where(i[:, None] == j, 1, 0)), 0.0)
-        b_j = tl.load(b + j[:, None] * b_n + c * b_c, (j[:, None] < N) & (c < C), 0.0).to(tl.float32)
-        pull = tl.dot(dcosine * b_scale, b_j, pull, input_precision=PRECISION)
-        radial += tl.sum(dcosine * cosine, 1)
-    inside = (i[:, None] < N) & (c < C)
-    unit = tl.load(a + i[:, None] * a_n + c * a_c, inside, 0.0).to(tl.float32) * a_scale[:, None]
-    tl.store(da + (pair * N + i[:, None]) * C + c, (pull - unit * radial[:, None]) * a_scale[:, None], inside)
+        j_mass = tl.load(log_mass + pair * N + j, j < N, 0.0)
+        cosine = _cosines(a, b, i, j, N, C, BLOCK_N, BLOCK_C)
+        softmax = tl.exp(cosine * sharpness - tl.where(a_is_q, i_mass[:, None], j_mass[None, :]))  # over p's pixels
+        dlogit = tl.where((i[:, None] < N) & (j < N), softmax - tl.where(i[:, None] == j, 1, 0), 0.0)
+        b_j = tl.load(b + j[:, None] * C + c, (j[:, None] < N) & (c < C), 0.0)
+        pull = tl.dot(dlogit.to(b_j.dtype), b_j, pull, input_precision="tf32x3")
+        radial += tl.sum(dlogit * cosine, 1)
+    # The small factors come last, so that nothing underflows in fp16.
+    pixels = tl.num_programs(0) // 2 * N
+    factor = tl.load(scales + image * N + i, i < N, 0.0) * (tl.load(g) * sharpness / pixels)
+    at, inside = i[:, None] * C + c, (i[:, None] < N) & (c < C)
+    gradient = (pull - tl.load(a + at, inside, 0.0).to(tl.float32) * radial[:, None]) * factor[:, None]
+    if a_is_q:
+        tl.store(dq + pair * N * C + at, gradient, inside)
+    else:
+        tl.store(dp + pair * N * C + at, gradient, inside)
 
 
-def _precision(q: Tensor, p: Tensor) -> str:
-    """TF32 holds fp16 and bf16 inputs exactly. fp32 inputs take three TF32 products."""
-    return "tf32x3" if torch.float32 in (q.dtype, p.dtype) else "tf32"
-
-
-def _outputs(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape[:2], dtype=torch.float32), q.new_empty(q.shape[:2], dtype=torch.float32)
+def _outputs(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, and what the backward pass needs. Unit vectors suit fp16, which is finer than bf16."""
+    B, N, C = q.shape
+    units = q.new_empty((B, 2, N, C), dtype=torch.float32 if torch.float32 in (q.dtype, p.dtype) else torch.float16)
+    loss, scales, log_mass = (q.new_empty(shape, dtype=torch.float32) for shape in ((), (B, 2, N), (B, N)))
+    return loss, units, scales, log_mass
 
 
 @torch.library.custom_op("reid_fast::pcl", mutates_args=())
-def _forward(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _forward(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     check_on_first_use(pcl_fused, pcl_reference, _example, q.device, q.dtype)
     B, N, C = q.shape
-    loss, log_mass = _outputs(q, p, eps)
+    _, units, scales, log_mass = _outputs(q, p, eps)
+    losses, tiling = torch.empty_like(log_mass), _tiling(units)
+    strides = *q.stride(), *p.stride()
+    launch(_unit_kernel, (B * N,), q, p, units, scales, N, C, *strides, NORM_FLOOR, power_of_two(C), num_warps=2)
     launch(
-        _forward_kernel, (B, -(-N // BLOCK_N)), q, p, loss, log_mass, N, C, *q.stride(), *p.stride(),
-        1 / eps, NORM_FLOOR, BLOCK_N, BLOCK_C, _precision(q, p), maxnreg=_ALL_REGISTERS,
+        _forward_kernel, (B, -(-N // tiling.pixels)), units, losses, log_mass, N, C, 1 / eps,
+        tiling.pixels, tiling.depth, maxnreg=_ALL_REGISTERS,
     )  # fmt: skip
-    return loss, log_mass
+    return losses.mean(), units, scales, log_mass
 
 
-def _gradients(g: Tensor, q: Tensor, p: Tensor, log_mass: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), p.new_empty(p.shape)
+def _gradients(
+    g: Tensor, units: Tensor, scales: Tensor, log_mass: Tensor, eps: float, q_type: torch.dtype, p_type: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    shape = units[:, 0].shape
+    return units.new_empty(shape, dtype=q_type), units.new_empty(shape, dtype=p_type)
 
 
 @torch.library.custom_op("reid_fast::pcl_backward", mutates_args=())
-def _backward(g: Tensor, q: Tensor, p: Tensor, log_mass: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    B, N, C = q.shape
-    dq, dp = _gradients(g, q, p, log_mass, eps)
-    for a, b, da, a_is_q in ((q, p, dq, True), (p, q, dp, False)):
-        launch(
-            _backward_kernel, (B, -(-N // BLOCK_N), -(-C // BLOCK_OUT)), a, b, g, log_mass, da, N, C,
-            *a.stride(), *b.stride(), *g.stride(), 1 / eps, NORM_FLOOR,
-            a_is_q, BLOCK_N, BLOCK_C, BLOCK_OUT, _precision(q, p),
-            num_stages=1, maxnreg=_ALL_REGISTERS,
-        )  # fmt: skip
+def _backward(
+    g: Tensor, units: Tensor, scales: Tensor, log_mass: Tensor, eps: float, q_type: torch.dtype, p_type: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    (B, _, N, C), tiling = units.shape, _tiling(units)
+    dq, dp = _gradients(g, units, scales, log_mass, eps, q_type, p_type)
+    launch(
+        _backward_kernel, (2 * B, -(-N // tiling.pixels), -(-C // tiling.channels)), units, scales, log_mass, g, dq, dp,
+        N, C, 1 / eps, *tiling, maxnreg=_ALL_REGISTERS,
+    )  # fmt: skip
     return dq, dp
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: tuple[Tensor, Tensor]) -> None:
-    q, p, ctx.eps = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(q, p, output[1])
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: tuple[Tensor, ...]) -> None:
+    q, p, eps = inputs
+    ctx.settings = eps, q.dtype, p.dtype
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*output[1:])
 
 
-def _differentiate(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(g, *ctx.saved_tensors, ctx.eps), None
+def _differentiate(ctx: Any, g: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    return *_backward(g, *ctx.saved_tensors, *ctx.settings), None
 
 
 def _example(random: Any) -> tuple[Any, ...]:
