@@ -12,7 +12,7 @@ BUILD_WHEEL = rm -rf $(ARM)/dist && $(BIN)/pip wheel --quiet --no-deps --no-buil
 # The real pycuda, compiled for the tests' stand-in driver.
 PYCUDA = $(VENV)/pycuda
 
-.PHONY: demo test test-arm lint bench gpu-check
+.PHONY: demo test test-arm lint bench gpu-check gpu-test gpu-bench
 
 demo: $(VENV)/.installed
 	$(BIN)/reid-fast demo $(if $(DATA),--data "$(DATA)")
@@ -39,9 +39,18 @@ bench: $(VENV)/.installed
 	$(BIN)/pytest bench --benchmark $(ARGS)
 
 # Every GPU test and benchmark, with $(PYTHON) as it is: nothing is installed or downloaded.
-gpu-check:
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest tests bench -m "gpu or kernels" --require-gpu --benchmark \
-		$(if $(DATA),--data="$(DATA)") $(ARGS)
+GPU_PYTEST = HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m "gpu or kernels" --require-gpu
+# Only the files with such tests are imported, so the other tests' packages need not be installed.
+gpu_files = $(shell grep -lE "mark\.(gpu|kernels)" $(1)/test_*.py)
+
+gpu-check: gpu-test
+	$(MAKE) gpu-bench
+
+gpu-test:
+	OMP_NUM_THREADS=1 $(GPU_PYTEST) -n auto --maxprocesses 8 $(call gpu_files,tests) $(ARGS)
+
+gpu-bench:
+	$(GPU_PYTEST) --benchmark $(call gpu_files,bench) $(if $(DATA),--data="$(DATA)") $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

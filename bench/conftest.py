@@ -79,7 +79,12 @@ def full(request):
 @pytest.fixture(scope="session")
 def record():
     """Adds a row, a dict of columns, to the table with a title. It replaces stored rows with the same first cell."""
-    return lambda title, row: TABLES.setdefault(title, []).append(row)
+
+    def add(title, row):
+        TABLES.setdefault(title, []).append(row)
+        tables.save({title: TABLES[title]})  # at once, so that a run that is stopped keeps what it has measured
+
+    return add
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -87,5 +92,4 @@ def pytest_terminal_summary(terminalreporter):
         for title, rows in TABLES.items():
             terminalreporter.section(title)
             terminalreporter.line(tables.markdown(rows))
-        tables.save(TABLES)
         terminalreporter.line(f"\n{tables.machine()}\nSaved in {tables.FILE}")

@@ -4,12 +4,16 @@ Each peer is a function from uint8 images and their modality codes to embeddings
 """
 
 import copy
+from contextlib import contextmanager
+from functools import partial
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 
 from reid_fast.export.trace import trace
 from reid_fast.formats.bundle import IMAGES, MODALITY
+from reid_fast.models.devices import setting
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cpu.openvino import import_openvino
 from reid_fast.runtime.engine import SessionRunner
@@ -60,6 +64,19 @@ def cuda_graphed(module):
         return output
 
     return replay
+
+
+@contextmanager
+def on_gpu(network, modality):
+    """PyTorch's three ways by name, in fp16. Inside the context, cuDNN tries its algorithms and constants are folded."""
+    wraps = {
+        "PyTorch eager": lambda module: module,
+        "Eager in a CUDA graph": cuda_graphed,
+        "torch.compile max-autotune": partial(torch.compile, mode="max-autotune", dynamic=False),
+    }
+    torch.compiler.reset()
+    with setting(torch.backends.cudnn, "benchmark", True), setting(torch._inductor.config, "freezing", True):
+        yield {name: pytorch(network, modality, "cuda", torch.float16, wrap) for name, wrap in wraps.items()}
 
 
 def stock_onnx(network, modality):

@@ -173,28 +173,26 @@ def test_accuracy_against_latency(subjects, timer, record):
         record(ACCURACY_AGAINST_LATENCY, row)
 
 
-@pytest.mark.gpu
-def test_gpu(subject, timer, record, batches, tmp_path):
-    network, modality = subject.reference.network, subject.reference.modalities[0]
-    wraps = {
-        "PyTorch eager": lambda module: module,
-        "Eager in a CUDA graph": peers.cuda_graphed,
-        "torch.compile max-autotune": partial(torch.compile, mode="max-autotune", dynamic=False),
-    }
-    theirs = {name: peers.pytorch(network, modality, "cuda", torch.float16, wrap) for name, wrap in wraps.items()}
-    backends = ["cuda"]
-    if BACKENDS["tensorrt"].why_missing() is None:
-        backends.append("tensorrt")
-        stock = peers.stock_onnx(copy.deepcopy(network).half(), modality)
-        theirs["Stock TensorRT"] = peers.tensorrt(stock, max(batches), tmp_path)
+def gpu_engine(subject, backend):
+    if reason := BACKENDS[backend].why_missing():
+        pytest.skip(reason)
+    bundle = Bundle.open(subject.bundle("fp16"))
+    return build_engine(bundle, backend, stored_probes(bundle)).engine
 
-    bundle, ours = Bundle.open(subject.bundle("fp16")), {}
-    for backend in backends:
-        engine = build_engine(bundle, backend, stored_probes(bundle)).engine
-        vectors = engine.embed_pixels(subject.truth.images, subject.truth.modality)
-        check_accuracy(subject, record, f"fp16 on {backend}", vectors, "fp16")
-        ours[f"**{backend} engine**"] = engine.embed_pixels
-    torch.compiler.reset()
-    with setting(torch.backends.cudnn, "benchmark", True):
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
+def test_accuracy_on_a_gpu(subject, record, backend):
+    vectors = gpu_engine(subject, backend).embed_pixels(subject.truth.images, subject.truth.modality)
+    check_accuracy(subject, record, f"fp16 on {backend}", vectors, "fp16")
+
+
+@pytest.mark.gpu
+def test_speed_of_tensorrt(subject, timer, record, batches, tmp_path):
+    ours = {"**tensorrt engine**": gpu_engine(subject, "tensorrt").embed_pixels}
+    network, modality = subject.reference.network, subject.reference.modalities[0]
+    stock = peers.stock_onnx(copy.deepcopy(network).half(), modality)
+    with peers.on_gpu(network, modality) as theirs:
+        theirs["Stock TensorRT"] = peers.tensorrt(stock, max(batches), tmp_path)
         times = time_batches(subject, timer, batches, lambda shape: theirs | ours)
-    record_speed(record, "GPU speed", subject, times, dict.fromkeys(ours, theirs))
+    record_speed(record, "TensorRT speed", subject, times, dict.fromkeys(ours, theirs))

@@ -18,6 +18,7 @@ from reid_fast.training.replay import EAGER_STEPS
 from reid_fast.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
+KERNEL, ROUNDS = "**Kernel**", 3
 
 
 def cases(pixels):
@@ -48,10 +49,15 @@ def cases(pixels):
     }
 
 
-def forward_and_backward(operation, arguments):
-    torch.compiler.cudagraph_mark_step_begin()
+def forward_and_backward(operation, arguments, upstream):
     leaves = [x for x in arguments if torch.is_tensor(x) and x.requires_grad]
-    torch.autograd.grad(operation(*arguments).sum(), leaves)
+    torch.autograd.grad(operation(*arguments), leaves, upstream)
+
+
+def race_on_gpu(timer, calls, stream):
+    """Each call's time on the GPU inside a CUDA graph, as in a training step. Launching from Python takes longer."""
+    rounds = [{name: replay_time(stream, call) / 1e3 for name, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: timer.add(name, [seconds[name] for seconds in rounds]) for name in calls}
 
 
 def peak_megabytes(call):
@@ -63,36 +69,46 @@ def peak_megabytes(call):
 
 @pytest.mark.parametrize(
     ("name", "pixels"),
-    [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 648), ("concat", 648), ("add", 162)],
+    [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 128), ("pcl", 648), ("concat", 648), ("add", 162)],
 )
 def test_kernel(name, pixels, timer, record):
-    fused, reference, arguments = cases(pixels)[name]
-    assert worst_error(fused, reference, arguments) <= 0.01  # the products around the kernel are fp16 too
-    operations = {
-        "eager reference": reference,
-        "reference, max-autotune": torch.compile(reference, mode="max-autotune", dynamic=False),
-        "kernel": fused,
-        "kernel, CUDA graph": torch.compile(fused, mode="reduce-overhead", dynamic=False),
+    stream = torch.cuda.Stream()  # autograd goes back to the stream of a forward pass, so all use the recording's
+    with torch.cuda.stream(stream):
+        fused, reference, arguments = cases(pixels)[name]
+        assert worst_error(fused, reference, arguments) <= 0.01  # the products around the kernel are fp16 too
+        operations = {
+            "Eager": reference,
+            "torch.compile max-autotune": torch.compile(reference, mode="max-autotune-no-cudagraphs", dynamic=False),
+            KERNEL: fused,
+        }
+        calls = {
+            path: partial(forward_and_backward, operation, arguments, torch.randn_like(operation(*arguments)))
+            for path, operation in operations.items()
+        }
+        for call in calls.values():
+            call()
+        memory = " and ".join(str(peak_megabytes(calls[path])) for path in ("Eager", KERNEL))
+        times = race_on_gpu(timer, calls, stream)
+    speed_up = min(time["ms"] for path, time in times.items() if path != KERNEL) / times[KERNEL]["ms"]
+    row = {
+        "Operation": f"{name}, {pixels} pixels",
+        **times,
+        "Speed-up": f"{speed_up:.2f}",
+        "MB, eager and kernel": memory,
     }
-    calls = {path: partial(forward_and_backward, operation, arguments) for path, operation in operations.items()}
-    for path, time in timer.race(calls).items():
-        memory = peak_megabytes(calls[path]) if path in ("eager reference", "kernel") else "-"
-        record("Kernels", {"Operation": f"{name}, {pixels} pixels", "Path": path, "ms": time, "MB": memory})
+    record("Kernels", row)
 
 
 @torch.no_grad()
 def test_resize_concat_against_a_copy(timer, record):
-    """The kernel only moves memory, so a plain copy is its limit. Both are timed on the GPU, inside a CUDA graph."""
+    """The kernel only moves memory, so a plain copy is its limit."""
     fused, reference, (a, b, channels) = cases(32)["concat"]
     out = fused(a, b, channels)
     torch.testing.assert_close(out, reference(a, b, channels), atol=0.01, rtol=0.01)
     calls = {"kernel": partial(fused, a, b, channels), "copy": partial(out.copy_, torch.empty_like(out))}
     bytes_moved = {"kernel": a.nbytes + b.nbytes + out.nbytes, "copy": 2 * out.nbytes}
-    bandwidth = {}
-    for name, call in calls.items():
-        seconds = replay_time(torch.cuda.Stream(), call) / 1e3
-        timer.add(name, [seconds])
-        bandwidth[name] = bytes_moved[name] / seconds
+    times = race_on_gpu(timer, calls, torch.cuda.Stream())
+    bandwidth = {name: bytes_moved[name] / times[name]["ms"] for name in calls}
     share = bandwidth["kernel"] / bandwidth["copy"]
     record("Resize-concat", {"Batch": len(a), "Share of a copy's bandwidth": f"{share:.0%}"})
 
@@ -102,10 +118,11 @@ def test_training_step(recipe, timer, record):
     samples = read_dataset(generated_set()).train
     trainers = {
         path: Trainer(load_recipe(recipe, [f"kernels={kernels}"]), samples, torch.device("cuda"), pretrained=False)
-        for path, kernels in (("plain eager loop", "false"), ("**ours**", "true"))
+        for path, kernels in (("Plain eager loop", "false"), ("**Ours**", "true"))
     }
     for _ in range(EAGER_STEPS + 2):
         plain, fused = (trainer.step()["loss"].item() for trainer in trainers.values())
         assert fused == pytest.approx(plain, rel=0.02)
-    for path, time in timer.race({path: trainer.step for path, trainer in trainers.items()}).items():
-        record("Training step", {"Recipe": recipe, "Path": path, "ms": time})
+    times = timer.race({path: trainer.step for path, trainer in trainers.items()})
+    plain, ours = (time["ms"] for time in times.values())
+    record("Training step", {"Recipe": recipe, **times, "Speed-up": f"{plain / ours:.2f}"})
