@@ -68,7 +68,7 @@ def cuda_graphed(module):
 
 @contextmanager
 def on_gpu(network, modality):
-    """PyTorch's three ways by name, in fp16. Inside the context, cuDNN tries its algorithms and constants are folded."""
+    """PyTorch's three ways by name, in fp16. Meanwhile cuDNN tries its algorithms, and Inductor folds constants."""
     wraps = {
         "PyTorch eager": lambda module: module,
         "Eager in a CUDA graph": cuda_graphed,
