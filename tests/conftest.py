@@ -14,7 +14,9 @@ from reid_fast.export.build import Options, build_bundle
 from reid_fast.kernels.aot import compiled_kernels
 from reid_fast.training.loop import train
 from tests.helpers import ROOT, environment, lively_network, run_with, tiny_recipe
+from tests.interpreter import skip_unused_overflow_checks
 
+skip_unused_overflow_checks()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

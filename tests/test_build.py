@@ -149,6 +149,7 @@ def test_building_deletes_nothing_else(lively_run, bundles, tmp_path):
     assert (out / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.full
 def test_batches_are_split_by_the_memory_budget(made, tmp_path):
     build_bundle(made.lively_run("tfcnet"), tmp_path / "bundle", Options(backend="cpu", memory=3))
     assert 1 <= reid_fast.load(tmp_path / "bundle", "cpu").max_batch < 8

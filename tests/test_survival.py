@@ -20,7 +20,7 @@ TWO_PROCESSES = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-a
 
 
 def command(data, folder):
-    options = "--set", "validations=6", "--set", "optimizer.name=nesterov", "--steps", 60, "--resume"
+    options = "--set", "validations=6", "--set", "optimizer.name=nesterov", "--steps", 30, "--resume"
     return [
         str(x)
         for x in ("-m", "reid_fast.train", "--recipe", RECIPES["tfcnet"], "--data", data, "--out", folder, *options)

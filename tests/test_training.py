@@ -77,7 +77,9 @@ def test_schedules():
     assert [rate_factor(cosine, step, 100, 10) for step in (0, 50, 100)] == pytest.approx([0.1, 0.5, 0])
 
 
-@pytest.mark.parametrize(("network", "lowest_map"), [("hff", 0.35), ("tfcnet", 0.3), ("edge", 0.35)])
+@pytest.mark.parametrize(
+    ("network", "lowest_map"), [("hff", 0.35), pytest.param("tfcnet", 0.3, marks=pytest.mark.full), ("edge", 0.35)]
+)
 def test_training_learns_what_an_untrained_network_cannot(network, lowest_map, tmp_path):
     data = write_generated(tmp_path / "data", train=60, test=20, images=4)
     settings = "schedule.steps=300", "batch.identities=8", "validation=0", "augment.erase=0"

@@ -42,7 +42,9 @@ def _run(ptx, x, y, parameters, extra):
     from triton.runtime.interpreter import GridExecutor
 
     from reid_fast.kernels.aot import variants
+    from tests.interpreter import skip_unused_overflow_checks
 
+    skip_unused_overflow_checks()
     (name,) = (p.name.split(".")[0] for p in Path(os.environ["STANDIN_KERNELS"]).glob("*.ptx") if p.read_bytes() == ptx)
     variant = next(variant for variant in variants() if variant.name == name)
     kernel, passed = variant.kernel, variant.arguments
