@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from reid_fast.core.types import MODALITIES
 from reid_fast.formats.bundle import Bundle
+from reid_fast.kernels import attention, conv
 from reid_fast.models.losses import TrainingSet
 from reid_fast.models.registry import create_network, create_objective
 from reid_fast.runtime.backends.cuda import runner, tuning
@@ -40,13 +41,18 @@ def launch(kernel, arguments, options):
 
 
 def trial(self, call, expected):
-    """There are no values to compare or time, so the kernel wins wherever it gives the right shapes."""
+    """There are no values to compare or time, so a kernel wins wherever it gives the right shapes."""
     counts["trials"] += 1
-    if not call.func.__module__.startswith("reid_fast") or "cudnn" in call.func.__name__:
-        return 9.0
+    is_kernel = call.func.__module__.startswith("reid_fast.kernels") and "reference" not in call.func.__name__
+    if not is_kernel:
+        return 2.0
     results = tuning._as_list(call())
     assert [(x.shape, x.dtype, x.device) for x in results] == [(x.shape, x.dtype, x.device) for x in expected]
-    return 2.0 if call.func.__name__.endswith(("library", "reference")) else 1.0
+    return 1.0
+
+
+def zeros(*shape, pin_memory=False, _zeros=torch.zeros, **options):
+    return _zeros(*shape, **options)
 
 
 def record(*_, **__):
@@ -102,9 +108,11 @@ def train(network_name):
 if __name__ == "__main__":
     stub_gpu.on_every_launch(launch)
     tuning.Tuner._trial, torch.nn.Module.cuda = trial, to_cuda
-    FakeTensor.numpy = lambda self: np.zeros(self.shape, np.float32)
+    conv.TILINGS, attention.TILINGS = conv.TILINGS[:1], attention.TILINGS[:1]  # compile_kernels.py has the others
+    torch.zeros = zeros
+    FakeTensor.numpy = lambda self: np.zeros(self.shape, str(self.dtype).removeprefix("torch."))
     vars(torch.cuda).update(
-        Stream=object,
+        Stream=lambda: SimpleNamespace(synchronize=lambda: None),
         stream=nullcontext,
         CUDAGraph=lambda: SimpleNamespace(replay=lambda: None),
         graph=record,

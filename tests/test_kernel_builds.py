@@ -29,7 +29,7 @@ def test_the_cuda_back_end_does_its_slow_work_as_it_opens_and_only_once(made, ne
     result = python(*arguments, TRITON_INTERPRET="0", XDG_CACHE_HOME=str(tmp_path))
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    assert {"_crop_kernel", "_stretch_kernel", "_epilogue_kernel"} <= set(report["kernels"])
+    assert {"_crop_kernel", "_stretch_kernel", "_stem_kernel", "_conv_kernel"} <= set(report["kernels"])
     assert report["opened"]["recordings"] == 4  # batches of 1, 2, 4 and 8
     assert report["opened"]["trials"] > 20
     assert report["used"] == report["opened"]

@@ -51,9 +51,10 @@ class _Tiling(NamedTuple):
     pixels: int
     depth: int  # the channels that are multiplied at a time
     channels: int  # of the gradient, in one program
+    warps: int
 
 
-_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64), _Tiling(32, 128, 128), _Tiling(64, 64, 256)
+_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64, 4), _Tiling(32, 64, 128, 4), _Tiling(64, 32, 256, 8)
 
 
 def _tiling(units: Tensor) -> _Tiling:
@@ -172,7 +173,7 @@ def _forward(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, 
     launch(_unit_kernel, (B * N,), q, p, units, scales, N, C, *strides, NORM_FLOOR, power_of_two(C), num_warps=2)
     launch(
         _forward_kernel, (B, -(-N // tiling.pixels)), units, losses, log_mass, N, C, 1 / eps,
-        tiling.pixels, tiling.depth, maxnreg=_ALL_REGISTERS,
+        tiling.pixels, tiling.depth, num_warps=tiling.warps, maxnreg=_ALL_REGISTERS,
     )  # fmt: skip
     return losses.mean(), units, scales, log_mass
 
@@ -192,7 +193,7 @@ def _backward(
     dq, dp = _gradients(g, units, scales, log_mass, eps, q_type, p_type)
     launch(
         _backward_kernel, (2 * B, -(-N // tiling.pixels), -(-C // tiling.channels)), units, scales, log_mass, g, dq, dp,
-        N, C, 1 / eps, *tiling, maxnreg=_ALL_REGISTERS,
+        N, C, 1 / eps, tiling.pixels, tiling.depth, tiling.channels, num_warps=tiling.warps, maxnreg=_ALL_REGISTERS,
     )  # fmt: skip
     return dq, dp
 
