@@ -98,7 +98,7 @@ def _conv_group(node: fx.Node) -> Group | None:
 
 def _centring(node: Any) -> list[fx.Node] | None:
     """The nodes that turn the network's images into fp16 maps less their mean, if they end in this one."""
-    nodes = []
+    nodes: list[fx.Node] = []
     for target in (aten.sub.Tensor, aten.permute.default, aten.to.dtype):
         if not _feeds_alone(node, target):
             return None
