@@ -54,7 +54,7 @@ class _Tiling(NamedTuple):
     warps: int
 
 
-_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64, 4), _Tiling(32, 64, 64, 4), _Tiling(64, 64, 128, 8)
+_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64, 4), _Tiling(32, 64, 128, 8), _Tiling(64, 32, 128, 8)
 
 
 def _tiling(units: Tensor) -> _Tiling:
