@@ -23,7 +23,8 @@ from reid_fast.data.layouts import read_dataset
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.calibration import Embedded, calibrate_on_dataset, calibrate_vectors
 from reid_fast.evaluation.protocols import embed_samples, samples_of
-from reid_fast.onboard.tracking.naming import Namer, Sighting
+from reid_fast.onboard.tracking.naming import Namer
+from reid_fast.onboard.tracking.results import Sighting
 from tests.doubles import ColourModel
 
 RATE, ENROLLED, PICTURES, DRAWS = 0.01, 3, 4, 8

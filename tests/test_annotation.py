@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import features
 
-from reid_fast.onboard.tracking.tracker import Track
+from reid_fast.onboard.tracking.results import Track
 from reid_fast.onboard.video import annotation, lettering
 from reid_fast.onboard.video.annotation import Annotator
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from reid_fast import Gallery, ReidError, Tracker
-from reid_fast.onboard.tracking.naming import Namer, Sighting
+from reid_fast.onboard.tracking.naming import Namer
+from reid_fast.onboard.tracking.results import Sighting
 from tests.doubles import ColourModel, calibration, patch
 
 WIDTH = 64
@@ -68,17 +69,17 @@ class Video:
 )
 def test_a_box_with_no_name_has_its_score_and_a_reason(gallery, people, settings, score, reason):
     naming = Video(gallery).show(*people, **{"frames": 5} | settings)[0]
-    assert naming == (None, "ann", pytest.approx(score, abs=0.02), reason)
+    assert naming == (None, "ann", pytest.approx(score, abs=0.02), reason, None)
 
 
 def test_without_a_threshold_or_people_there_is_no_name(tmp_path):
     gallery = Gallery(tmp_path / "team.db", ColourModel(dimension=WIDTH))
     video = Video(gallery)
-    assert video.show(ANN) == [(None, None, None, "nobody enrolled")]
+    assert video.show(ANN) == [(None, None, None, "nobody enrolled", None)]
     gallery.add("ann", ANN, "visible")
-    assert video.show(ANN, frames=5) == [(None, "ann", pytest.approx(1, abs=0.01), "no threshold")]
+    assert video.show(ANN, frames=5) == [(None, "ann", pytest.approx(1, abs=0.01), "no threshold", None)]
     gallery.set_calibration(calibration())
-    assert video.show(ANN) == [("ann", "ann", pytest.approx(1, abs=0.01), None)]
+    assert video.show(ANN) == [("ann", "ann", pytest.approx(1, abs=0.01), None, "visible match")]
     gallery.remove("ann")
     gallery.add("bob", BOB, "visible")
     assert video.show(ANN)[0][:2] == (None, "bob")
@@ -159,7 +160,7 @@ def test_a_name_survives_a_change_of_modality_on_an_unbroken_track(gallery, cali
 
 def test_a_name_lasts_two_seconds_on_boxes_that_are_not_embedded(gallery):
     video = Video(gallery)
-    assert video.show(ANN, embedded=False) == [(None, None, None, "too few sightings")]
+    assert video.show(ANN, embedded=False) == [(None, None, None, "too few sightings", None)]
     video.show(ANN, frames=5)
     assert video.names(ANN, frames=19, embedded=False) == ["ann"]
     assert video.names(ANN, frames=2, embedded=False) == [None]

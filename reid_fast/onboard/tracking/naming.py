@@ -18,6 +18,8 @@ from reid_fast.embedder import Embedder
 from reid_fast.onboard.gallery.gallery import Gallery
 from reid_fast.onboard.gallery.snapshot import caution_for
 from reid_fast.onboard.tracking.evidence import Look, Scene, Views
+from reid_fast.onboard.tracking.observations import Mask
+from reid_fast.onboard.tracking.results import Basis, Sighting
 
 # A track has many tries at a name and then keeps it, so winning one is harder than one picture's match.
 _WIN, _REGAIN = 0.6, 0.8  # distances to the enrolled person, as multiples of the threshold's
@@ -30,16 +32,7 @@ _SHRINKAGE = 0.5  # of the minimum height, down to which a named track keeps its
 _MIN_ASPECT = 1 / 6  # of width to height: a narrower box is a sliver at the frame's edge
 _UNCHECKED_SECONDS = 2.0  # for which a name is shown on boxes that were not embedded
 _MEMORY_SECONDS = 60.0  # for which a name can be regained, and an unseen track is remembered
-
-
-class Sighting(NamedTuple):
-    """One track in one frame."""
-
-    track: int  # its id
-    box: tuple[float, float, float, float]  # x1, y1, x2, y2, clipped to the frame
-    vector: Vectors | None  # None on a predicted frame, or where the box was not embedded
-    occlusion: float  # the share of the box that people in front cover, 0 to 1
-    continuous: bool  # False after the track was lost or re-linked, or if it may have passed to another person
+_MATCH_IN: dict[Modality, Basis] = {"visible": "visible match", "infrared": "infrared match"}
 
 
 class Naming(NamedTuple):
@@ -49,6 +42,7 @@ class Naming(NamedTuple):
     nearest: str | None  # that name, or else the closest person in the gallery, which is no claim
     score: float | None  # the similarity to `nearest`
     reason: str | None  # why there is no name, in a few fixed words
+    basis: Basis | None = None  # what the name rests on
 
 
 class _Distances(NamedTuple):
@@ -64,6 +58,7 @@ class _Claim:
 
     name: str
     modality: Modality  # in which it was won
+    basis: Basis
     best: float  # the lowest relative distance so far
     confirmed: float  # when a sighting last fitted the look
     look_at_break: Vectors | None = None  # set while the claim is suspended
@@ -114,6 +109,7 @@ class _Comparison(NamedTuple):
 
     scores: Vectors
     relative: Vectors  # each distance over the threshold's, tightened for this camera; infinite where there is none
+    cross_modal: Mask  # whether `relative` is to a picture of the other modality
     caution: float  # the most that a threshold was tightened
 
 
@@ -167,7 +163,7 @@ class Namer:
         comparison = self._compare(tracks, modality)
         for track, scores, relative in zip(tracks, comparison.scores, comparison.relative, strict=True):
             self._review_claim(track, scores, relative, distances, time)
-        self._award_names(tracks, comparison.relative, modality, time)
+        self._award_names(tracks, comparison, modality, time)
         _collect_views(tracks, distances.strangers, time)
         return self._namings(tracks, flaws, comparison, time)
 
@@ -200,14 +196,17 @@ class Namer:
                 queries[row] = track.latest if track.look.vector is None else track.look.vector
         scores = {enrolled: snapshot.scores(queries, enrolled) for enrolled in snapshot.counts}
         relative = np.full((len(tracks), len(snapshot.names)), np.inf, np.float32)
+        cross_modal = np.zeros(relative.shape, bool)
         pair, cautions = snapshot.calibration.pair(modality, modality) if snapshot.calibration else None, [1.0]
         for enrolled, threshold in snapshot.thresholds(modality).items():
             by_novelty = snapshot.caution(scene.novelty, modality, enrolled)
             is_cross_modal = enrolled != modality  # of which the scene's strangers, all in one modality, say nothing
             cautions.append(by_novelty if is_cross_modal else scene.caution(pair, by_novelty))
             allowed = max(cautions[-1] * (1 - threshold.score), 1e-9)
-            relative = np.minimum(relative, np.maximum(1 - scores[enrolled], 1e-6) / allowed)
-        return _Comparison(np.maximum.reduce(list(scores.values())), relative, min(cautions))
+            to_enrolled = np.maximum(1 - scores[enrolled], 1e-6) / allowed
+            cross_modal[to_enrolled < relative] = is_cross_modal
+            relative = np.minimum(relative, to_enrolled)
+        return _Comparison(np.maximum.reduce(list(scores.values())), relative, cross_modal, min(cautions))
 
     def _review_claim(
         self, track: _TrackState, scores: Vectors, relative: Vectors, distances: _Distances, time: float
@@ -236,7 +235,7 @@ class Namer:
         else:
             claim.best = min(claim.best, float(relative[person]))
 
-    def _award_names(self, tracks: list[_TrackState], relative: Vectors, modality: Modality, time: float) -> None:
+    def _award_names(self, tracks: list[_TrackState], comparison: _Comparison, modality: Modality, time: float) -> None:
         """A name goes to a track that is clearly closer to it than any other track is, and than to any other name.
 
         Whoever was seen beside a name's holder is someone else, and has to come closer than the holder ever did.
@@ -248,7 +247,7 @@ class Namer:
             if claim:
                 del track.rivals[claim.name]
         may_win = np.array([track.look.sightings >= _SIGHTINGS_TO_WIN for track in tracks])
-        bids = np.where(may_win[:, None], relative, np.inf)
+        bids = np.where(may_win[:, None], comparison.relative, np.inf)
         for row in np.flatnonzero(bids.min(axis=1) < _WIN).tolist():
             person, claim = int(bids[row].argmin()), claims[row]
             name, bid = self._snapshot.names[person], float(bids[row, person])
@@ -262,7 +261,8 @@ class Namer:
                 for other in self._tracks.values():
                     if other.claim and other.claim.name == name:
                         other.claim = None
-                tracks[row].claim = _Claim(name, modality, bid, time, views=views)
+                basis = "cross-modal match" if comparison.cross_modal[row, person] else _MATCH_IN[modality]
+                tracks[row].claim = _Claim(name, modality, basis, bid, time, views=views)
 
     def _namings(
         self, tracks: list[_TrackState], flaws: list[str | None], comparison: _Comparison, time: float
@@ -276,11 +276,14 @@ class Namer:
             is_named = claim and flaw != "too small" and time - claim.confirmed <= _UNCHECKED_SECONDS
             name = claim.name if claim and is_named else None
             reason = None if name else _reason(track, flaw, relative, comparison.caution)
+            basis: Basis | None = None
+            if claim and name:
+                basis = claim.basis if claim.modality == self._modality else "handover"
             if track.latest is None:
-                namings.append(Naming(name, None, None, reason))
+                namings.append(Naming(name, None, None, reason, basis))
             else:
                 person = self._snapshot.numbers[name] if name else nearest
-                namings.append(Naming(name, names[person], float(scores[person]), reason))
+                namings.append(Naming(name, names[person], float(scores[person]), reason, basis))
         return namings
 
     def _require_same_weights(self) -> None:

@@ -1,8 +1,9 @@
 """Boxes in, tracks with names out, a frame at a time."""
 
 import dataclasses
+import itertools
 import time as clock
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,27 +20,14 @@ from reid_fast.onboard.tracking.association import Association
 from reid_fast.onboard.tracking.camera import Affine, CameraMotion
 from reid_fast.onboard.tracking.colours import Descriptor, colour_signatures
 from reid_fast.onboard.tracking.embedders import BoxEmbedder, CheckedEmbedder, embed_figures
-from reid_fast.onboard.tracking.naming import Namer, Naming, Sighting
+from reid_fast.onboard.tracking.naming import Namer, Naming
 from reid_fast.onboard.tracking.observations import Floats, Indices, UsualScore, observe, steadied
+from reid_fast.onboard.tracking.results import Box, Sighting, Track, View
 from reid_fast.onboard.tracking.settings import TrackerSettings
 
 MAX_BOXES = 2000
 _NO_GALLERY = Naming(None, None, None, None)
 _HIDDEN = Naming(None, None, None, "hidden")  # a name would be drawn on whoever stands in front
-
-
-class Track(NamedTuple):
-    """One person in one frame."""
-
-    id: int  # stays with a person who leaves and returns
-    row: int | None  # of the boxes given, or None where the box is predicted
-    box: tuple[float, float, float, float]  # x1, y1, x2, y2, the detector's, steadied by the track; or predicted
-    name: str | None  # who this is, if that can be claimed
-    nearest: str | None  # the closest person in the gallery, which is no claim
-    score: float | None  # the similarity to `nearest`
-    reason: str | None = None  # why the gallery gives no name
-    confidence: float | None = None  # the detector's score, if it gave one
-    predicted: bool = False  # whether the box comes from motion, as the detector skipped or missed the person
 
 
 class Tracker:
@@ -51,6 +39,9 @@ class Tracker:
         min_score: Short for that field of `settings`: a box below it may continue a track, but starts none.
         memory: Likewise: the seconds after which someone out of sight is forgotten, and returns with a new id.
         settings: Everything that can be changed. The default is `TrackerSettings()`.
+
+    Attributes:
+        views: By its modality, the last frame and the vectors of the people in it.
     """
 
     def __init__(
@@ -82,6 +73,7 @@ class Tracker:
     def reset(self) -> None:
         """Forget everyone, as before another video. Ids start from 1 again, and time may start anywhere."""
         self.stopwatch = Stopwatch()
+        self.views: dict[Modality, View] = {}
         self._camera = CameraMotion()
         self._association: Association | None = None
         self._usual_score = UsualScore(self.settings.min_score)
@@ -139,6 +131,7 @@ class Tracker:
             self.stopwatch.lap("embedding")
             return self._descriptors[modality](embeddings, colour_signatures(frame, clipped[wanted], color))
 
+        self.views = {modality: View(frame, color, {})}
         if boxes is None:
             tracks = self._predicted_tracks(association, size, modality)
         else:
@@ -149,19 +142,22 @@ class Tracker:
             links = association.match(observations, embed)
             self.stopwatch.lap("association")
             ids, shown = links.ids.tolist(), rows[links.rows]
-            sightings = map(
+            found = map(
                 Sighting,
                 ids,
                 _as_tuples(clipped[links.rows]),
                 [vectors[row] for row in links.rows.tolist()],
                 observations.occlusion[links.rows].tolist(),
                 links.continuous.tolist(),
+                observations.clear[links.rows].tolist(),
             )
-            namings = self._name(list(sightings), modality)
+            sightings = dict(zip(ids, found, strict=True))
+            self.views = {modality: View(frame, color, sightings)}
+            namings = self._name(list(sightings.values()), modality)
             shown_scores = [None] * len(ids) if confidences is None else confidences[shown].tolist()
             steady = steadied(given[shown], links.estimates, observations, links.rows)
             fields = zip(ids, shown.tolist(), _as_tuples(steady), namings, shown_scores, strict=True)
-            tracks = [Track(track, row, box, *naming, confidence) for track, row, box, naming, confidence in fields]
+            tracks = list(itertools.starmap(_track, fields))
         self.stopwatch.lap("naming")
         if self.settings.report_hidden:
             tracks += self._hidden_tracks(association, size)
@@ -200,14 +196,14 @@ class Tracker:
         self.stopwatch.lap("association")
         sightings = [Sighting(track, box, None, 0.0, True) for track, box in zip(ids, _as_tuples(clipped), strict=True)]
         fields = zip(ids, _as_tuples(boxes[rows]), self._name(sightings, modality), strict=True)
-        return [Track(track, None, box, *naming, predicted=True) for track, box, naming in fields]
+        return [_track(track, None, box, naming) for track, box, naming in fields]
 
     def _hidden_tracks(self, association: Association, size: Size) -> list[Track]:
         ids, boxes = association.hidden()
         rows, _ = within_frame(boxes, size)
         naming = _HIDDEN if self._namer else _NO_GALLERY
         fields = zip(ids[rows].tolist(), _as_tuples(boxes[rows]), strict=True)
-        return [Track(track, None, box, *naming, predicted=True) for track, box in fields]
+        return [_track(track, None, box, naming) for track, box in fields]
 
     def _name(self, sightings: list[Sighting], modality: Modality) -> list[Naming]:
         return self._namer.update(sightings, modality, self._time) if self._namer else [_NO_GALLERY] * len(sightings)
@@ -221,7 +217,11 @@ def within_frame(boxes: Boxes, size: Size) -> tuple[Indices, Boxes]:
     return np.flatnonzero(inside), corners
 
 
-def _as_tuples(boxes: Boxes) -> list[tuple[float, float, float, float]]:
+def _track(track: int, row: int | None, box: Box, naming: Naming, confidence: float | None = None) -> Track:
+    return Track(track, row, box, confidence=confidence, predicted=row is None, **naming._asdict())
+
+
+def _as_tuples(boxes: Boxes) -> list[Box]:
     return [(x1, y1, x2, y2) for x1, y1, x2, y2 in boxes.tolist()]
 
 

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from reid_fast.core.types import Pixels
-from reid_fast.onboard.tracking.tracker import Track
+from reid_fast.onboard.tracking.results import Track
 from reid_fast.onboard.video.lettering import lettering
 
 _Colour = tuple[int, ...]

@@ -17,7 +17,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.overwrite import check_writable, open_output
 from reid_fast.core.types import Pixels
 from reid_fast.onboard.detection.mot import mot_lines
-from reid_fast.onboard.tracking.tracker import Track
+from reid_fast.onboard.tracking.results import Track
 from reid_fast.onboard.video.annotation import Annotator
 
 logger = logging.getLogger(__name__)
