@@ -20,9 +20,10 @@ from reid_fast.core.types import MODALITIES, Color, Modality, Pixels, Vectors
 from reid_fast.data.preprocess import ImageSource, as_pixels, to_intensity
 from reid_fast.embedder import Embedder
 from reid_fast.formats.calibration import Calibration, Threshold
+from reid_fast.formats.database import Database, storable_name
+from reid_fast.formats.gallery import GALLERY
 from reid_fast.onboard.gallery.names import canonical_name, valid_name
 from reid_fast.onboard.gallery.snapshot import Match, Snapshot, VectorIndex
-from reid_fast.onboard.gallery.store import Store
 
 _ROWS_PER_READ, _CROPS_PER_READ = 4096, 64
 
@@ -47,7 +48,7 @@ class Gallery:
 
     def __init__(self, path: str | os.PathLike[str], model: Embedder | None = None, create: bool = True) -> None:
         self.path, self._model = Path(path), model
-        self._store = Store(self.path, create and model is not None)
+        self._database = Database(self.path, GALLERY, create and model is not None)
         self._lock = threading.RLock()
         self._index = VectorIndex()
         self._snapshot: Snapshot | None = None
@@ -66,7 +67,7 @@ class Gallery:
     def close(self) -> None:
         """Close the file. Everything added is already on the disk."""
         with self._lock:
-            self._store.close()
+            self._database.close()
 
     @property
     def model(self) -> Embedder:
@@ -77,7 +78,7 @@ class Gallery:
 
     @contextmanager
     def _transaction(self, write: bool = False) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._store.transaction(write) as db:
+        with self._lock, self._database.transaction(write) as db:
             yield db
 
     def _check_model(self, db: sqlite3.Connection, claim: bool = False) -> None:
@@ -88,8 +89,8 @@ class Gallery:
         elif checksum not in (None, self.model.checksum):
             raise ReidError(
                 f"{self.path} holds vectors of {name} (weights {checksum[:12]}), which cannot be compared with those "
-                f"of {_name_of(self.model)} (weights {self.model.checksum[:12]}). Use the first model, start another "
-                "gallery, or carry this one over with: reid-fast gallery migrate"
+                f"of {storable_name(self.model.folder)} (weights {self.model.checksum[:12]}). Use the first model, "
+                "start another gallery, or carry this one over with: reid-fast gallery migrate"
             )
 
     def add(
@@ -142,7 +143,7 @@ class Gallery:
                     db.executemany("DELETE FROM vectors WHERE name = ?", spellings)
                     db.execute("UPDATE about SET edition = edition + 1")
             self._forget_vectors()
-            self._store.scrub()
+            self._database.scrub()
         if not spellings:
             close = difflib.get_close_matches(name, self.names(), n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "See who is with: reid-fast gallery list"
@@ -256,7 +257,7 @@ class Gallery:
         if not self._lock.acquire(blocking=fallback is None):
             return cast(Snapshot, fallback)
         try:
-            version = self._store.version(wait=fallback is None)
+            version = self._database.version(wait=fallback is None)
             if version is None and fallback:
                 return fallback
             if self._snapshot is None or version != self._version:
@@ -281,7 +282,7 @@ class Gallery:
             while rows := new_rows.fetchmany(_ROWS_PER_READ):
                 self._index_rows(rows)
             calibration = _stored_calibration(db)
-            self._version = self._store.version()
+            self._version = self._database.version()
         return Snapshot(self._index, calibration or self.model.calibration(), self.model.checksum)
 
     def _index_rows(self, rows: list[tuple[int, Modality, str, bytes]]) -> None:
@@ -306,13 +307,9 @@ class Gallery:
         return rows.reshape(-1, width)
 
 
-def _name_of(model: Embedder) -> str:
-    return model.folder.resolve().name.encode(errors="replace").decode()
-
-
 def _tie_to_weights(db: sqlite3.Connection, model: Embedder) -> None:
     update = "UPDATE about SET model = ?, checksum = ?, dimension = ?, edition = edition + 1"
-    db.execute(update, (_name_of(model), model.checksum, model.dimension))
+    db.execute(update, (storable_name(model.folder), model.checksum, model.dimension))
 
 
 def _stored_calibration(db: sqlite3.Connection) -> Calibration | None:

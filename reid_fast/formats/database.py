@@ -1,23 +1,17 @@
-"""A gallery's SQLite file: creating it, transactions, and what its failures mean."""
+"""The SQLite file of a gallery or a record: creating it, transactions, and what its failures mean."""
 
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from reid_fast.core.errors import ReidError
+from reid_fast.core.privacy import make_private
 
-FORMAT = 1
-_APPLICATION = int.from_bytes(b"reid", "big")
 _TIMEOUT = 120  # seconds to wait for another process's transaction
 
-# `edition` rises whenever stored vectors are changed or deleted, which tells a reader to read them all again.
-_TABLES = (
-    "CREATE TABLE about (model TEXT, checksum TEXT, dimension INTEGER, edition INTEGER, calibration BLOB)",
-    "CREATE TABLE vectors (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT, modality TEXT, vector BLOB)",
-    "CREATE TABLE crops (id INTEGER PRIMARY KEY REFERENCES vectors ON DELETE CASCADE, png BLOB)",
-)
-# A rollback journal, not WAL: between transactions the gallery is one file, and no log holds removed rows.
+# A rollback journal, not WAL: between transactions the database is one file, and no log holds removed rows.
 _SETTINGS = (
     "page_size = 16384",
     "synchronous = EXTRA",
@@ -27,16 +21,33 @@ _SETTINGS = (
 )
 
 
-class Store:
-    """The connection to one file. Its caller keeps threads from using it at the same time."""
+class Schema(NamedTuple):
+    """One kind of file."""
 
-    def __init__(self, path: Path, create: bool) -> None:
-        self.path = path
+    noun: str  # what messages call it
+    application: bytes  # the four bytes in the file's header that mark it as this kind
+    format: int  # the version that is written, and the newest that is read
+    statements: tuple[str, ...]  # they set up a new file
+    command: str  # the one that makes such a file
+
+
+class Database:
+    """The connection to one file. Its caller keeps threads from using it at the same time.
+
+    Args:
+        path: The file.
+        schema: The kind that it has to be.
+        create: Whether a missing or empty file is set up, for its owner alone.
+    """
+
+    def __init__(self, path: Path, schema: Schema, create: bool) -> None:
+        self.path, self._schema = path, schema
+        self._application = int.from_bytes(schema.application, "big")
         if create and not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o600)
         if not path.is_file():
-            raise ReidError(f"There is no gallery {path}. Start one with: reid-fast gallery add")
+            raise ReidError(f"There is no {schema.noun} {path}. Start one with: {schema.command}")
         with self._translated_errors():
             self._db = sqlite3.connect(path.resolve(), _TIMEOUT, isolation_level=None, check_same_thread=False)
             for setting in _SETTINGS:
@@ -45,22 +56,23 @@ class Store:
             self._create()
         with self.transaction():
             application, version = self._pragma("application_id"), self._pragma("user_version")
-        if application != _APPLICATION:
-            raise ReidError(f"{path} is not a gallery. Name another file.")
-        if version > FORMAT:
-            raise ReidError(f"{path} has format {version}, and this version reads up to {FORMAT}. Upgrade reid-fast.")
+        if application != self._application:
+            raise ReidError(f"{path} is not a {schema.noun}. Name another file.")
+        if version > schema.format:
+            raise ReidError(
+                f"{path} has format {version}, and this version reads up to {schema.format}. Upgrade reid-fast."
+            )
 
     def _create(self) -> None:
-        self.path.chmod(0o600)  # it may be an empty file that someone else made
+        make_private(self.path)  # it may be an empty file that someone else made
         with self.transaction(write=True) as db:
             if not self._pragma("application_id"):  # another process may have come first
                 for statement in (
-                    *_TABLES,
-                    f"PRAGMA application_id = {_APPLICATION}",
-                    f"PRAGMA user_version = {FORMAT}",
+                    *self._schema.statements,
+                    f"PRAGMA application_id = {self._application}",
+                    f"PRAGMA user_version = {self._schema.format}",
                 ):
                     db.execute(statement)
-                db.execute("INSERT INTO about (edition) VALUES (0)")
 
     def _pragma(self, name: str) -> int:
         return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
@@ -101,17 +113,23 @@ class Store:
 
     @contextmanager
     def _translated_errors(self) -> Iterator[None]:
+        noun = self._schema.noun
         try:
             yield
         except sqlite3.ProgrammingError as error:
-            raise ReidError(f"{self.path} cannot be used ({error}). Open the gallery again.") from error
+            raise ReidError(f"{self.path} cannot be used ({error}). Open the {noun} again.") from error
         except sqlite3.OperationalError as error:
             raise ReidError(
                 f"{self.path} could not be used ({error}), and is as it was. "
                 "Check the free space, the permissions, and that no other program keeps it locked."
             ) from error
         except sqlite3.DatabaseError as error:
-            raise ReidError(f"{self.path} is damaged or not a gallery ({error}). Name another file.") from error
+            raise ReidError(f"{self.path} is damaged or not a {noun} ({error}). Name another file.") from error
 
     def close(self) -> None:
         self._db.close()
+
+
+def storable_name(path: Path) -> str:
+    """The name of a file or a folder as text that SQLite takes, even if it is not UTF-8."""
+    return path.resolve().name.encode(errors="replace").decode()
