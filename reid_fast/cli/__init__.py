@@ -19,6 +19,7 @@ from reid_fast.cli.evaluate import evaluate
 from reid_fast.cli.experiment import experiment
 from reid_fast.cli.explain import explain
 from reid_fast.cli.options import Command
+from reid_fast.cli.review import review
 from reid_fast.cli.search import search
 from reid_fast.cli.track import track
 from reid_fast.cli.train import train
@@ -36,6 +37,7 @@ _COMMANDS: tuple[Command, ...] = (
     explain,
     detector,
     track,
+    review,
     demo,
 )
 # The extra that installs each optional module.

@@ -1,6 +1,7 @@
 """`reid-fast gallery`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +25,7 @@ from reid_fast.cli.photos import BoxTexts, DetectorFile, PersonClass, PhotoOptio
 from reid_fast.core.errors import ReidError
 
 if TYPE_CHECKING:
+    from reid_fast.core.types import Modality
     from reid_fast.onboard.gallery.gallery import Gallery
 
 File = Annotated[Path, Argument(help="The gallery.")]
@@ -34,9 +36,17 @@ Model = Annotated[Path, Option(callback=model_folder, help="A run, a bundle, or 
 def add(
     file: File,
     name: Name,
-    images: Annotated[list[Path], Argument(help="Crops or photos of that person, or folders of them.")],
-    model: Model,
-    modality: Annotated[ModalityName | None, Option(case_sensitive=False, help="Of the pictures.")] = None,
+    images: Annotated[list[Path] | None, Argument(help="Crops or photos of that person, or folders of them.")] = None,
+    model: Annotated[
+        Path | None, Option(callback=model_folder, help="A run, a bundle, or starter. A record needs none.")
+    ] = None,
+    modality: Annotated[
+        ModalityName | None, Option(case_sensitive=False, help="Of the pictures, or the one to take from a record.")
+    ] = None,
+    record: Annotated[Path | None, Option(help="Take the person from this record, in place of pictures.")] = None,
+    track: Annotated[
+        list[int] | None, Option(metavar="ID", help="Their track in the record. Repeat it for several.")
+    ] = None,
     keep_crops: Annotated[bool, Option("--keep-crops", help="Store the crops too, for migrate.")] = False,
     detector: DetectorFile = None,
     box: BoxTexts = None,
@@ -50,15 +60,48 @@ def add(
     """Enrol a person, or add pictures of them. The gallery is created if need be."""
     from reid_fast.evaluation.search import pictures
 
+    options = PhotoOptions(detector, box or (), pick or (), backend.value, tiles, person_class, detector_family)
+    if record or track:
+        if not (record and track):
+            raise ReidError("--record and --track go together. See a record's tracks with: reid-fast review DIR")
+        if images or options.finds_people or black_hot:
+            raise ReidError("With --record, the person comes from a track. Leave out the pictures and their options.")
+        _add_tracks(file, name, record, track, model, modality, keep_crops, backend)
+        return
+    if not (images and model):
+        raise ReidError("Give pictures of the person and --model, or else --record DIR and --track ID.")
     paths, color = [path for image in images for path in pictures(image)], color_of(black_hot)
     embedder = reid_fast.load(model, backend.value)
     chosen = embedder.modality_of(paths, modality_of(modality, black_hot), "--modality")
-    options = PhotoOptions(detector, box or (), pick or (), backend.value, tiles, person_class, detector_family)
     crops = crops_of(paths, [chosen] * len(paths), color, options)
     vectors = embedder.embed(crops, chosen, color)
     with reid_fast.Gallery(file, embedder) as gallery:
         gallery.add(name, vectors, chosen, crops if keep_crops else None, color)
-    print(f"Added {len(paths)} {chosen} {'picture' if len(paths) == 1 else 'pictures'} of {name} to {file}.")
+    _print_added({chosen: len(paths)}, name, file)
+
+
+def _add_tracks(
+    file: Path,
+    name: str,
+    folder: Path,
+    tracks: list[int],
+    model: Path | None,
+    modality: ModalityName | None,
+    keep_crops: bool,
+    backend: BackendChoice,
+) -> None:
+    from reid_fast.onboard.record.enrolment import enrol_tracks
+    from reid_fast.onboard.record.reader import Record
+
+    with Record(folder) as record:
+        if model:
+            record.require_weights_of(reid_fast.load(model, backend.value))
+        _print_added(enrol_tracks(file, name, record, tracks, modality_of(modality), keep_crops), name, file)
+
+
+def _print_added(counts: "Mapping[Modality, int]", name: str, file: Path) -> None:
+    amounts = " and ".join(f"{count} {modality}" for modality, count in counts.items())
+    print(f"Added {amounts} {'picture' if sum(counts.values()) == 1 else 'pictures'} of {name} to {file}.")
 
 
 def list_people(file: File, as_json: Json = False) -> None:

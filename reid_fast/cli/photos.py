@@ -66,6 +66,11 @@ class PhotoOptions:
     person_class: int | None = None
     family: str | None = None
 
+    @property
+    def finds_people(self) -> bool:
+        """Whether the user said how to find the person in a picture."""
+        return bool(self.detector or self.boxes or self.picks)
+
 
 def crops_of(
     paths: Sequence[Path], modalities: "Sequence[Modality]", color: "Color", options: PhotoOptions

@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import staged
-from reid_fast.core.types import Color, Modality
+from reid_fast.core.types import Color, Modality, Vectors
 from reid_fast.data.dataset import Sample
 from reid_fast.data.folders import MODALITY_FOLDERS, images_under
-from reid_fast.data.preprocess import preprocess
+from reid_fast.data.preprocess import ImageSource, preprocess
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import embed_samples
 
@@ -35,6 +36,15 @@ class QueryResult:
 
     query: Path
     matches: list[RankedImage]
+
+
+class Tile(NamedTuple):
+    """One picture on a sheet, and what is written under it."""
+
+    picture: ImageSource | None
+    title: str
+    captions: tuple[str, str]
+    color: str = _INK  # of the title. Any other also frames the picture
 
 
 def pictures(path: Path) -> list[Path]:
@@ -80,20 +90,26 @@ def search(
         top: How many to keep for each query.
         color: `black-hot` if the queries are thermal pictures in which hot is dark.
     """
-    query_vectors, gallery_vectors = embed_samples(model, queries, color), embed_samples(model, gallery)
-    results = []
-    for query, vector in zip(queries, query_vectors, strict=True):
+    return rank_images(model, [query.path for query in queries], embed_samples(model, queries, color), gallery, top)
+
+
+def rank_images(
+    model: Embedder, paths: Sequence[Path], vectors: Vectors, gallery: Sequence[Sample], top: int
+) -> list[QueryResult]:
+    """`search` for queries that have been embedded: `vectors` has a row for each of the `paths`."""
+    gallery_vectors, results = embed_samples(model, gallery), []
+    for path, vector in zip(paths, vectors, strict=True):
         scores = gallery_vectors @ vector
         best = np.argsort(-scores, kind="stable")[:top]
-        results.append(QueryResult(query.path, [RankedImage(gallery[row].path, float(scores[row])) for row in best]))
+        results.append(QueryResult(path, [RankedImage(gallery[row].path, float(scores[row])) for row in best]))
     return results
 
 
-def check_sheet(path: Path, queries: Sequence[Sample], gallery: Sequence[Sample], top: int) -> None:
-    """Refuse a sheet that `draw_sheet` could not write, before time is spent on the search."""
+def check_sheet(path: Path, queries: int, matches: int) -> None:
+    """Refuse a sheet that could not be written, with so many matches for each query, before time is spent on it."""
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise ReidError(f"A sheet cannot be saved as {path.name}. End the name with .png or .jpg.")
-    if len(queries) * (min(top, len(gallery)) + 1) > MAX_TILES:
+    if queries * (matches + 1) > MAX_TILES:
         raise ReidError(f"A sheet holds up to {MAX_TILES:,} pictures. Give fewer queries, or a lower --top.")
 
 
@@ -108,28 +124,50 @@ def draw_sheet(
         identities: Who is in each image. With it, each match is framed and marked as right or wrong.
         overwrite: Whether an existing file may be replaced.
     """
-    columns = 1 + max(len(result.matches) for result in results)
+    rows = [[file_tile(result.query, "query"), *match_tiles(result, identities)] for result in results]
+    draw_tiles(rows, path, overwrite)
+
+
+def file_tile(path: Path, title: str) -> Tile:
+    return Tile(path, title, (path.parent.name, path.stem))
+
+
+def match_tiles(result: QueryResult, identities: dict[Path, str] | None = None) -> Iterator[Tile]:
+    """A tile for each match. `identities` is as for `draw_sheet`."""
+    for rank, match in enumerate(result.matches, 1):
+        tile = file_tile(match.path, f"#{rank}  {match.score:.2f}")
+        if identities:
+            right = identities[match.path] == identities[result.query]
+            title = f"{tile.title}  {'right' if right else 'wrong'}"
+            tile = tile._replace(title=title, color=_RIGHT if right else _WRONG)
+        yield tile
+
+
+def draw_tiles(rows: Sequence[Sequence[Tile]], path: Path, overwrite: bool, private: bool = False) -> None:
+    """Draw a sheet.
+
+    Args:
+        rows: Each is a query, and then its matches.
+        path: The PNG or JPEG file to write.
+        overwrite: Whether an existing file may be replaced.
+        private: Whether only this user may read the file.
+    """
     row_height = _HEIGHT + 3 * _LINE + 2 * _GAP
-    sheet = Image.new("RGB", (columns * (_WIDTH + _GAP) + 4 * _GAP, len(results) * row_height + _GAP), _PAPER)
+    width = max(map(len, rows)) * (_WIDTH + _GAP) + 4 * _GAP
+    sheet = Image.new("RGB", (width, len(rows) * row_height + _GAP), _PAPER)
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
-
-    def tile(picture: Path, x: int, y: int, title: str, color: str) -> None:
-        sheet.paste(Image.fromarray(preprocess(picture, (_HEIGHT, _WIDTH), "visible")), (x, y))
-        if color != _INK:
-            pen.rectangle((x, y, x + _WIDTH - 1, y + _HEIGHT - 1), outline=color, width=3)
-        for line, text in enumerate((title, picture.parent.name, picture.stem)):
-            while font.getlength(text) > _WIDTH:
-                text = text.removesuffix("…")[:-1] + "…"
-            pen.text((x, y + _HEIGHT + 3 + line * _LINE), text, _FAINT if line else color, font)
-
-    for row, result in enumerate(results):
-        y = _GAP + row * row_height
-        tile(result.query, _GAP, y, "query", _INK)
-        for rank, match in enumerate(result.matches, 1):
-            title, color = f"#{rank}  {match.score:.2f}", _INK
-            if identities:
-                right = identities[match.path] == identities[result.query]
-                title, color = f"{title}  {'right' if right else 'wrong'}", _RIGHT if right else _WRONG
-            tile(match.path, 4 * _GAP + rank * (_WIDTH + _GAP), y, title, color)
+    for row, tiles in enumerate(rows):
+        for column, (picture, title, captions, color) in enumerate(tiles):
+            x, y = 4 * _GAP + column * (_WIDTH + _GAP) if column else _GAP, _GAP + row * row_height
+            if picture is not None:
+                sheet.paste(Image.fromarray(preprocess(picture, (_HEIGHT, _WIDTH), "visible")), (x, y))
+            if color != _INK:
+                pen.rectangle((x, y, x + _WIDTH - 1, y + _HEIGHT - 1), outline=color, width=3)
+            for line, text in enumerate((title, *captions)):
+                while font.getlength(text) > _WIDTH:
+                    text = text.removesuffix("…")[:-1] + "…"
+                pen.text((x, y + _HEIGHT + 3 + line * _LINE), text, _FAINT if line else color, font)
     with staged(path, overwrite) as draft:
+        if private:
+            draft.touch(0o600)
         sheet.save(draft)

@@ -1,0 +1,120 @@
+"""One track on the review page: its crops, when and where it was seen, and what its name or its score rests on."""
+
+import base64
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from reid_fast.core.types import MODALITIES
+from reid_fast.formats.record import Crop, Interval
+from reid_fast.onboard.record.crops import from_jpeg, to_jpeg
+from reid_fast.onboard.record.diagrams import RouteMap, Timeline, path_in_picture
+from reid_fast.onboard.record.history import History, score_of
+from reid_fast.onboard.record.markup import Html, tag
+from reid_fast.onboard.record.wording import clock_time, position, video_time
+
+_THUMBNAILS = 2  # for each camera, on a brief card
+_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY, _THUMBNAIL_BYTES = 128, 75, 3000  # a crop within the last is shown as it is
+_BASES = {
+    "visible match": "looks like the enrolled visible pictures",
+    "infrared match": "looks like the enrolled infrared pictures",
+    "cross-modal match": "looks like pictures from the other kind of camera, which is weak evidence",
+    "handover": "named in the other camera, and followed since",
+    "learnt look": "found again by the look learnt while both cameras saw them",
+}
+
+
+def card(
+    history: History, name: str | None, crops: list[Crop], timeline: Timeline, route: RouteMap, brief: bool
+) -> Html:
+    """The track as an element of the page.
+
+    Args:
+        history: The track.
+        name: That of the person under whom it is listed, if any. Times and places are then those under the name.
+        crops: The track's.
+        timeline: The flight's.
+        route: The flight's.
+        brief: Whether to show only a few crops, and those small.
+    """
+    intervals = history.under(name)
+    facts = [*_evidence(history, name), *_when_and_where(intervals, "seen" if name is None else "named")]
+    return tag(
+        "article",
+        tag("h4", f"Track {history.track}", _resemblance(history) if name is None else None),
+        _crop_rows([crop for crop in crops if crop.name == name], brief),
+        _unclaimed_crops([crop for crop in crops if crop.name != name], brief),
+        timeline.draw(history.intervals, name),
+        tag("div", tag("dl", *facts), route.draw(intervals) or path_in_picture(intervals), class_="facts"),
+        data_track=history.track,
+    )
+
+
+def _resemblance(history: History) -> Html | None:
+    best = history.best
+    return best and tag("span", "closest to ", tag("bdi", best.nearest), " ", tag("b", f"{best.score:.2f}"))
+
+
+def _evidence(history: History, name: str | None) -> Iterator[Html]:
+    if name is None:
+        if (best := history.best) and best.reason:
+            yield _fact("No name", best.reason)
+        return
+    intervals = history.under(name)
+    seconds: dict[str, float] = defaultdict(float)
+    for interval in intervals:
+        seconds[interval.basis or ""] += interval.end - interval.start
+    for basis, duration in seconds.items():
+        meaning = f": {_BASES[basis]}" if basis in _BASES else None
+        yield _fact("Rests on", tag("b", basis), meaning, f" ({duration:.0f} s)" if duration >= 1 else " (briefly)")
+    if (best := max(intervals, key=score_of)).score is not None:
+        yield _fact("Best score", f"{best.score:.2f}")
+    for other in history.names:
+        if other != name:
+            yield _fact("Doubt", "this track was also named ", tag("bdi", other))
+
+
+def _when_and_where(intervals: Sequence[Interval], verb: str) -> Iterator[Html]:
+    first, last = intervals[0], max(intervals, key=lambda interval: interval.end)
+    for label, time, fix in (("First", first.start, first.fix), ("Last", last.end, last.fix)):
+        clock, place = clock_time(fix), position(fix)
+        yield _fact(
+            f"{label} {verb}",
+            tag("b", video_time(time)),
+            clock and f" at {clock}",
+            place and tag("span", "drone at ", tag("span", place, class_="position")),
+        )
+
+
+def _fact(label: str, *value: str | None) -> Html:
+    return tag("div", tag("dt", label), tag("dd", *value))
+
+
+def _unclaimed_crops(crops: list[Crop], brief: bool) -> Html | None:
+    """A track can pass to someone else, so what it showed without the name is kept apart."""
+    if not crops:
+        return None
+    return tag("details", tag("summary", "The same track without this name"), _crop_rows(crops, brief))
+
+
+def _crop_rows(crops: list[Crop], brief: bool) -> Html:
+    rows = []
+    for modality in MODALITIES:
+        shown = [(crop, crop.jpeg) for crop in crops if crop.modality == modality and crop.jpeg]
+        if brief:
+            best = sorted(shown, key=lambda pair: -pair[0].quality)[:_THUMBNAILS]
+            shown = [(crop, _thumbnail(crop, jpeg)) for crop, jpeg in shown if (crop, jpeg) in best]
+        if shown:
+            rows.append(tag("div", *(_figure(crop, jpeg) for crop, jpeg in shown), class_=modality))
+    return tag("div", *rows, class_="crops")
+
+
+def _thumbnail(crop: Crop, jpeg: bytes) -> bytes:
+    if len(jpeg) <= _THUMBNAIL_BYTES:
+        return jpeg
+    return to_jpeg(from_jpeg(jpeg), crop.modality, "rgb", _THUMBNAIL_SIDE, _THUMBNAIL_QUALITY)
+
+
+def _figure(crop: Crop, jpeg: bytes) -> Html:
+    source = "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
+    picture = tag("img", src=source, alt=crop.modality, loading="lazy", tabindex=-1)
+    return tag("figure", picture, tag("figcaption", video_time(crop.time)))
