@@ -9,9 +9,12 @@ from reid_fast.core.errors import ReidError
 if TYPE_CHECKING:
     from reid_fast.onboard.detection.detector import Detector
     from reid_fast.onboard.gallery.gallery import Gallery
+    from reid_fast.onboard.record.recorder import Recorder
     from reid_fast.onboard.tracking.embedders import BoxEmbedder
+    from reid_fast.onboard.tracking.events import Events
     from reid_fast.onboard.tracking.settings import TrackerSettings
     from reid_fast.onboard.tracking.tracker import Tracker
+    from reid_fast.onboard.tracking.two_cameras.tracker import TwoCameraTracker
     from reid_fast.onboard.video.reader import read_video
     from reid_fast.runtime.load import load
 
@@ -19,10 +22,13 @@ __version__ = "0.3.0"
 __all__ = [
     "BoxEmbedder",
     "Detector",
+    "Events",
     "Gallery",
+    "Recorder",
     "ReidError",
     "Tracker",
     "TrackerSettings",
+    "TwoCameraTracker",
     "__version__",
     "load",
     "read_video",
@@ -32,9 +38,12 @@ __all__ = [
 _MODULES = {
     "BoxEmbedder": "reid_fast.onboard.tracking.embedders",
     "Detector": "reid_fast.onboard.detection.detector",
+    "Events": "reid_fast.onboard.tracking.events",
     "Gallery": "reid_fast.onboard.gallery.gallery",
+    "Recorder": "reid_fast.onboard.record.recorder",
     "Tracker": "reid_fast.onboard.tracking.tracker",
     "TrackerSettings": "reid_fast.onboard.tracking.settings",
+    "TwoCameraTracker": "reid_fast.onboard.tracking.two_cameras.tracker",
     "load": "reid_fast.runtime.load",
     "read_video": "reid_fast.onboard.video.reader",
 }

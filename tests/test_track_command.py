@@ -52,7 +52,7 @@ def test_track_writes_all_three_outputs(cli, bundles, clip, tmp_path):
     result = cli("track", bundles["fp32"], clip, *BOXES, "--mot", "out.txt", "--video", "out.mp4")
     assert result.ok, result.err
     track = {"id": 1, "box": [4, 4, 24, 44], "confidence": 0.75, "predicted": False}
-    track |= dict.fromkeys(("name", "nearest", "score", "reason"))
+    track |= dict.fromkeys(("name", "basis", "nearest", "score", "reason"))
     assert parsed(result.out)[3:5] == [
         {"frame": 4, "time": 0.12, "tracks": []},
         {"frame": 5, "time": 0.16, "tracks": [track]},

@@ -32,7 +32,7 @@ class CameraMotion:
         height, width = frame.shape[:2]
         scale = min(np.sqrt(_THUMBNAIL_PIXELS / (height * width)), 1)
         before, points = self._thumbnail, self._points
-        self._thumbnail = _thumbnail(frame, scale)
+        self._thumbnail = grey_thumbnail(frame, scale)
         self._points = (scale * _outside(_GRID * (width, height), boxes)).astype(np.float32)
         if before is None or before.shape != self._thumbnail.shape or len(points) < _MIN_POINTS:
             return None
@@ -50,7 +50,8 @@ class CameraMotion:
         return np.asarray(affine / (1, 1, scale), np.float64)
 
 
-def _thumbnail(frame: Pixels, scale: float) -> Pixels:
+def grey_thumbnail(frame: Pixels, scale: float) -> Pixels:
+    """The frame at `scale` times its size, in 8-bit grey and a little blurred."""
     height, width = frame.shape[:2]
     small = cv2.resize(frame, (max(round(scale * width), 1), max(round(scale * height), 1)))
     grey = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY) if small.ndim == 3 else small

@@ -30,7 +30,7 @@ _SAME_VIEW = 0.65  # the most by which two looks of one person differ, as a shar
 _MAX_OCCLUSION = 0.3  # of a clear sighting
 _SHRINKAGE = 0.5  # of the minimum height, down to which a named track keeps its name
 _MIN_ASPECT = 1 / 6  # of width to height: a narrower box is a sliver at the frame's edge
-_UNCHECKED_SECONDS = 2.0  # for which a name is shown on boxes that were not embedded
+UNCHECKED_SECONDS = 2.0  # for which a name is shown on boxes that were not embedded
 _MEMORY_SECONDS = 60.0  # for which a name can be regained, and an unseen track is remembered
 _MATCH_IN: dict[Modality, Basis] = {"visible": "visible match", "infrared": "infrared match"}
 
@@ -45,7 +45,7 @@ class Naming(NamedTuple):
     basis: Basis | None = None  # what the name rests on
 
 
-class _Distances(NamedTuple):
+class Distances(NamedTuple):
     """The scale of one camera's distances, from its scene where that can tell, and from the calibration."""
 
     strangers: float  # the median between two people
@@ -144,17 +144,17 @@ class Namer:
         self._snapshot = self._gallery.snapshot(self._snapshot)
         self._require_same_weights()
         self._forget(modality, time)
-        calibration = self._snapshot.calibration
-        min_height = calibration.min_height.get(modality, 0) if calibration else 0
+        min_height = self.min_height(modality)
         tracks = [self._tracks.get(s.track) or self._tracks.setdefault(s.track, _TrackState()) for s in sightings]
-        flaws = [_flaw(s, track, min_height) for s, track in zip(sightings, tracks, strict=True)]
+        lowest = [_SHRINKAGE * min_height if track.active_claim else min_height for track in tracks]
+        flaws = list(map(flaw_of, sightings, lowest))
         clear = [s.vector for s, flaw in zip(sightings, flaws, strict=True) if s.vector is not None and not flaw]
         if modality not in self._scenes:
             self._scenes[modality] = Scene()
         if clear:
             vectors = np.array(clear)
             self._scenes[modality].add(vectors, self._snapshot.novelty(vectors, modality), time)
-        distances = self._distances(modality)
+        distances = self.distances(modality)
         for track, sighting, flaw in zip(tracks, sightings, flaws, strict=True):
             track.observe(sighting, not flaw, distances.strangers, time)
         if not tracks or not self._snapshot.names:
@@ -178,7 +178,19 @@ class Namer:
                     track.claim.views = Views()
         self._modality = modality
 
-    def _distances(self, modality: Modality) -> _Distances:
+    def is_enrolled(self, name: str) -> bool:
+        return name in self._snapshot.numbers
+
+    def has_enrolled(self, modality: Modality) -> bool:
+        return modality in self._snapshot.counts
+
+    def min_height(self, modality: Modality) -> int:
+        """In pixels, of a box that may win a name."""
+        calibration = self._snapshot.calibration
+        return calibration.min_height.get(modality, 0) if calibration else 0
+
+    def distances(self, modality: Modality) -> Distances:
+        """For a modality that `update` has been given."""
         calibration, scene = self._snapshot.calibration, self._scenes[modality]
         pair = calibration.pair(modality, modality) if calibration else None
         strangers = scene.median_distance or (max(1 - pair.scores[0], 0) if pair else 1)
@@ -186,7 +198,7 @@ class Namer:
         if calibration and pair:
             caution = scene.caution(pair, caution_for(scene.novelty))
             limits.append(_REGAIN * caution * (1 - pair.score_exceeded_by(min(calibration.rate, 0.5))))
-        return _Distances(strangers, min(limits, default=0.0))
+        return Distances(strangers, min(limits, default=0.0))
 
     def _compare(self, tracks: list[_TrackState], modality: Modality) -> _Comparison:
         snapshot, scene = self._snapshot, self._scenes[modality]
@@ -209,7 +221,7 @@ class Namer:
         return _Comparison(np.maximum.reduce(list(scores.values())), relative, cross_modal, min(cautions))
 
     def _review_claim(
-        self, track: _TrackState, scores: Vectors, relative: Vectors, distances: _Distances, time: float
+        self, track: _TrackState, scores: Vectors, relative: Vectors, distances: Distances, time: float
     ) -> None:
         """Reinstate a suspended claim that the evidence supports again, and drop one that it speaks against."""
         claim, look = track.claim, track.look
@@ -273,7 +285,7 @@ class Namer:
             tracks, flaws, comparison.scores, closest, lowest, strict=True
         ):
             claim = track.active_claim
-            is_named = claim and flaw != "too small" and time - claim.confirmed <= _UNCHECKED_SECONDS
+            is_named = claim and flaw != "too small" and time - claim.confirmed <= UNCHECKED_SECONDS
             name = claim.name if claim and is_named else None
             reason = None if name else _reason(track, flaw, relative, comparison.caution)
             basis: Basis | None = None
@@ -304,11 +316,10 @@ def _collect_views(tracks: list[_TrackState], stranger_distance: float, time: fl
             claim.views.add(look.vector, others, stranger_distance, time)
 
 
-def _flaw(sighting: Sighting, track: _TrackState, min_height: int) -> str | None:
+def flaw_of(sighting: Sighting, min_height: float) -> str | None:
     """What keeps a sighting from being clear, if anything."""
     x1, y1, x2, y2 = sighting.box
-    lowest = _SHRINKAGE * min_height if track.active_claim else min_height
-    if y2 - y1 < lowest or x2 - x1 < _MIN_ASPECT * (y2 - y1):
+    if y2 - y1 < min_height or x2 - x1 < _MIN_ASPECT * (y2 - y1):
         return "too small"
     return "hidden" if sighting.occlusion > _MAX_OCCLUSION else None
 

@@ -36,6 +36,11 @@ class Track(NamedTuple):
     infrared_confidence: float | None = None
 
 
+def in_infrared(track: Track) -> Track:
+    """A track of two cameras, as the infrared one alone would give it."""
+    return track._replace(row=track.infrared_row, box=track.infrared_box, confidence=track.infrared_confidence)
+
+
 class Sighting(NamedTuple):
     """One track in one frame of one camera."""
 

@@ -59,14 +59,14 @@ class Tracker:
         if memory is not None:
             self.settings = dataclasses.replace(self.settings, memory=memory)
         self._embedder = model if isinstance(model, Embedder) else CheckedEmbedder(model)
-        self._namer = None
+        self.namer = None
         if gallery is not None:
             if not isinstance(model, Embedder):
                 raise ReidError(
                     "A gallery is tied to a model from reid_fast.load(). Leave it out, or make a bundle of your model "
                     "with: reid-fast build MODEL.onnx"
                 )
-            self._namer = Namer(gallery, model)
+            self.namer = Namer(gallery, model)
         self._descriptors: dict[Modality, Descriptor] = {}
         self.reset()
 
@@ -74,14 +74,15 @@ class Tracker:
         """Forget everyone, as before another video. Ids start from 1 again, and time may start anywhere."""
         self.stopwatch = Stopwatch()
         self.views: dict[Modality, View] = {}
+        self.last_motion: Affine | None = None  # the camera's, up to the last frame
         self._camera = CameraMotion()
         self._association: Association | None = None
         self._usual_score = UsualScore(self.settings.min_score)
-        self._time = -np.inf
+        self.time = -np.inf  # of the last frame
         self._size: Size | None = None
         self._modality: Modality | None = None
-        if self._namer:
-            self._namer.reset()
+        if self.namer:
+            self.namer.reset()
 
     @one_blas_thread()
     def update(
@@ -108,7 +109,7 @@ class Tracker:
         """
         self.stopwatch.restart()
         frame, modality, color = self._embedder.checked_frame(frame, modality, color)
-        time = _checked_time(time, self._time)
+        time = _checked_time(time, self.time)
         given = _checked_boxes(boxes)
         confidences = None if boxes is None else _checked_scores(scores_of(boxes) if scores is None else scores, given)
         given_motion = _checked_motion(camera_motion)
@@ -117,10 +118,10 @@ class Tracker:
         rows, clipped = within_frame(given, size)
         association = self._association_for(frame, modality)
         self.stopwatch.lap("embedding")
-        motion = self._camera_motion(frame, size, clipped, given_motion)
+        self.last_motion = self._camera_motion(frame, size, clipped, given_motion)
         self.stopwatch.lap("camera motion")
-        association.advance(time, motion)
-        self._time, self._size = time, size
+        association.advance(time, self.last_motion)
+        self.time, self._size = time, size
 
         vectors: dict[int, Vectors] = {}
 
@@ -201,12 +202,12 @@ class Tracker:
     def _hidden_tracks(self, association: Association, size: Size) -> list[Track]:
         ids, boxes = association.hidden()
         rows, _ = within_frame(boxes, size)
-        naming = _HIDDEN if self._namer else _NO_GALLERY
+        naming = _HIDDEN if self.namer else _NO_GALLERY
         fields = zip(ids[rows].tolist(), _as_tuples(boxes[rows]), strict=True)
         return [_track(track, None, box, naming) for track, box in fields]
 
     def _name(self, sightings: list[Sighting], modality: Modality) -> list[Naming]:
-        return self._namer.update(sightings, modality, self._time) if self._namer else [_NO_GALLERY] * len(sightings)
+        return self.namer.update(sightings, modality, self.time) if self.namer else [_NO_GALLERY] * len(sightings)
 
 
 def within_frame(boxes: Boxes, size: Size) -> tuple[Indices, Boxes]:

@@ -31,7 +31,14 @@ class Annotator:
     def __init__(self) -> None:
         self._sides: dict[int, int] = {}  # by track id, which of the places that touch its box its label had
 
-    def draw(self, picture: Pixels, tracks: Sequence[Track], time: float, unix_time: float | None = None) -> Pixels:
+    def draw(
+        self,
+        picture: Pixels,
+        tracks: Sequence[Track],
+        time: float,
+        unix_time: float | None = None,
+        caption: str | None = None,
+    ) -> Pixels:
         """A copy of the picture with its tracks and its time.
 
         A name is drawn only where it is claimed, and other tracks show their id. A predicted box has only corners.
@@ -39,17 +46,19 @@ class Annotator:
 
         Args:
             picture: RGB, 8 bits.
-            tracks: Those of this frame.
+            tracks: Those of this frame. Any without a box is left out.
             time: Seconds since the first frame.
             unix_time: For a live source, when the frame came.
+            caption: A few words to show in place of the time.
         """
         canvas = _Canvas(picture)
-        named_first = sorted(tracks, key=lambda track: (track.name is None, track.id))
-        boxes = [canvas.clip(track.box) for track in named_first]
+        named_first = sorted((track for track in tracks if track.box), key=lambda track: (track.name is None, track.id))
+        boxes = [canvas.clip(track.box) for track in named_first if track.box]
         for track, box in zip(reversed(named_first), reversed(boxes), strict=True):
             canvas.outline(box, _colour_of(track), bold=track.name is not None, corners_only=track.predicted)
             canvas.reserve_head(box)
-        clock = canvas.label(list(_clock_text(time, unix_time)), _WHITE, _BLACK)  # by character, each drawn only once
+        text = caption or _clock_text(time, unix_time)
+        clock = canvas.label(list(text), _WHITE, _BLACK)  # by character, each drawn only once
         clock_place = canvas.reserve_first_free(clock, canvas.corners(clock)) or (0, 0)
         for label, place in [(clock, clock_place), *self._place_labels(canvas, named_first, boxes)]:
             canvas.paste(label, place)

@@ -4,9 +4,9 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -20,13 +20,16 @@ from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.tracker import Tracker
-from reid_fast.onboard.video.outputs import Outputs
+from reid_fast.onboard.video.annotation import Annotator
+from reid_fast.onboard.video.outputs import FrameResult, Outputs
 from reid_fast.onboard.video.reader import Video, VideoFrame
 
 logger = logging.getLogger(__name__)
 
 # From a frame's number and pixels to its boxes, and their scores if they have any.
 Detect = Callable[[int, Pixels], tuple[Boxes, ArrayLike | None]]
+Stages = dict[str, tuple[float, float]]  # p50 and p99 of each stage's milliseconds
+Item = TypeVar("Item")
 
 
 def boxes_from_file(file: MotFile) -> Detect:
@@ -42,80 +45,148 @@ def boxes_from_detector(detector: Callable[[Pixels, Color], Detections], color: 
 
 
 class Summary(NamedTuple):
+    """Of one camera."""
+
     frames: int
     dropped: int  # never worked on: a newer live frame came first, or the decoder found them damaged
     unreadable: int  # of `frames`, those in which nobody could be looked for
     last_number: int | None  # of the source's last frame, or None if it was not read to its end
-    milliseconds: dict[str, tuple[float, float]]  # p50 and p99, by stage
 
 
-@one_blas_thread()
-def track_video(
-    video: Video,
-    detect: Detect,
-    tracker: Tracker,
-    outputs: Outputs,
-    modality: Modality | None,
-    color: Color = "rgb",
-    every: int = 1,
-    frame_number: Callable[[int], int] = int,
-) -> Summary:
-    """Track people until the video ends or is stopped, or no output has a reader left.
+class Camera:
+    """Makes one camera's frames ready for a tracker, and finds the people in them.
+
+    Where a frame cannot be used, such as a camera's menu, the one before it stays.
 
     Args:
-        video: The frames. The caller closes it.
+        model: The tracker's.
         detect: Finds the people in a frame.
-        tracker: Follows them.
-        outputs: Where the tracks go. The caller closes them.
         modality: The video's. None where the model and the first frame leave no doubt.
         color: "black-hot" for a thermal camera that shows hot as dark.
         every: Detect in one of this many frames. Between them, tracks are carried on by their motion.
         frame_number: Gives the number to report for a frame, from its place in the source.
+
+    Attributes:
+        original: The picture as the source gave it, to draw on.
+        pixels: For the detector and the tracker, with false colour turned back into intensity.
     """
-    current = _CurrentPicture(tracker, modality, color)
+
+    original: Pixels
+    pixels: Pixels
+
+    def __init__(
+        self,
+        model: Embedder,
+        detect: Detect,
+        modality: Modality | None,
+        color: Color = "rgb",
+        every: int = 1,
+        frame_number: Callable[[int], int] = int,
+    ) -> None:
+        self.modality, self.color = modality, color
+        self.is_readable = False  # whether the last frame was
+        self._model, self._detect, self._every, self._frame_number = model, detect, every, frame_number
+        self._frames = self._unreadable_frames = self._next_detection = 0
+        self._first_place = self._last_place = 0  # in the source
+
+    @property
+    def number(self) -> int:
+        """To report for the last frame."""
+        return self._frame_number(self._last_place)
+
+    def look(self, frame: VideoFrame, stopwatch: Stopwatch) -> tuple[Boxes | None, ArrayLike | None]:
+        """Move on to this frame, and give its boxes and scores. Both are None if the detector did not run."""
+        self._read(frame)
+        stopwatch.lap("decoding")
+        found: tuple[Boxes | None, ArrayLike | None] = None, None
+        if self.is_readable and self._frames >= self._next_detection:
+            found = self._detect(frame.number, self.pixels)
+            self._next_detection = self._frames + self._every
+            stopwatch.lap("detection")
+        stopwatch.end_frame()
+        self._frames += 1
+        self._first_place, self._last_place = self._first_place or frame.number, frame.number
+        return found
+
+    def summary(self, video: Video, was_cut_short: bool) -> Summary:
+        frames_before = max(self._first_place - 1, 0) if video.start else 0
+        read_to_end = not was_cut_short and video.end == math.inf
+        dropped = self._last_place - frames_before - self._frames
+        return Summary(self._frames, dropped, self._unreadable_frames, self._last_place if read_to_end else None)
+
+    def _read(self, frame: VideoFrame) -> None:
+        """If the very first frame cannot be used, the source is wrong, which is an error."""
+        try:
+            self.original = frame.pixels
+            self.modality = self._model.modality_of([self.original], self.modality, "--modality")
+            self.pixels = to_intensity(self.original, self.color) if self.modality == "infrared" else self.original
+        except ReidError as error:
+            if not self._frames:
+                raise
+            if self.is_readable:
+                logger.warning(f"From frame {frame.number}, nobody is looked for until a frame can be read. {error}")
+            self._unreadable_frames += 1
+            self.is_readable = False
+        else:
+            self.is_readable = True
+
+
+@one_blas_thread()
+def track_video(video: Video, camera: Camera, tracker: Tracker, outputs: Outputs) -> tuple[Summary, Stages]:
+    """Track people until the video ends or is stopped, or no output has a reader left.
+
+    Args:
+        video: The frames. The caller closes it.
+        camera: Finds the people in them.
+        tracker: Follows them.
+        outputs: Where the tracks go. The caller closes them.
+    """
     before, after = Stopwatch(), Stopwatch()  # the stages before the tracker's own, and after them
-    count = first_number = last_number = next_detection = 0
-    with closing(_with_progress(video)) as frames:
-        for frame in frames:
+    annotator = Annotator()
+    with closing(with_progress(marking_the_last(video, [video]), lambda: video.expected_frames)) as frames:
+        for frame, is_last in frames:
             if frame.live:  # waiting for the camera is not a cost
                 before.restart()
             unix_time = round(time.time(), 3) if frame.live else None
-            is_readable = current.advance(frame)
-            before.lap("decoding")
-            boxes = scores = None
-            if is_readable and count >= next_detection:
-                boxes, scores = detect(frame.number, current.pixels)
-                next_detection = count + every
-                before.lap("detection")
-            before.end_frame()
-
-            tracks = tracker.update(current.pixels, boxes, current.modality, frame.time, scores, color)
+            boxes, scores = camera.look(frame, before)
+            tracks = tracker.update(camera.pixels, boxes, camera.modality, frame.time, scores, camera.color)
 
             after.restart()
             if outputs.wants_pictures:
-                outputs.write_picture(for_display(current.original, "rgb"), frame.time, tracks, unix_time)
+                picture = annotator.draw(for_display(camera.original, "rgb"), tracks, frame.time, unix_time)
+                outputs.write_picture(picture, frame.time)
                 after.lap("video output")
-            more = {"unix_time": unix_time} if unix_time else {}
-            if not is_readable:
-                more["unreadable"] = True
-            outputs.write_text(frame_number(frame.number), frame.time, tracks, **more)
+            result = FrameResult(frame.time, tracks, tracker.views, camera.number, unix_time, not camera.is_readable)
+            outputs.write_tracks(result, is_last)
             after.lap("text output")
             after.end_frame()
-            count, first_number, last_number = count + 1, first_number or frame.number, frame.number
             if outputs.all_gone:
                 break
             before.restart()
     stages = before.percentiles() | tracker.stopwatch.percentiles() | after.percentiles()
-    frames_before = max(first_number - 1, 0) if video.start else 0
-    read_to_end = not (video.stopped or outputs.all_gone) and video.end == math.inf
-    dropped = last_number - frames_before - count
-    return Summary(count, dropped, current.unreadable_frames, last_number if read_to_end else None, stages)
+    return camera.summary(video, video.stopped or outputs.all_gone), stages
 
 
-def _with_progress(video: Video) -> Generator[VideoFrame, None, None]:
-    """The video's frames. Progress is shown if it states its length, which is known once it has been opened."""
-    first = list(itertools.islice(video, 1))
-    frames, total = itertools.chain(first, video), video.expected_frames
+def marking_the_last(frames: Iterator[Item], videos: Sequence[Video]) -> Iterator[tuple[Item, bool]]:
+    """Each frame, and whether it is known to be the last. Only files are read ahead, as they keep nobody waiting."""
+    if not all(video.source.files and video.source.files[0].is_file() for video in videos):
+        yield from ((frame, False) for frame in frames)
+        return
+    frame = next(frames, None)
+    while frame is not None:
+        try:
+            following = next(frames, None)
+        except ReidError:
+            yield frame, True
+            raise
+        yield frame, following is None
+        frame = following
+
+
+def with_progress(frames: Iterator[Item], expected: Callable[[], int | None]) -> Generator[Item, None, None]:
+    """The frames. Progress is shown if their number is `expected`, which is known once the source has been opened."""
+    first = list(itertools.islice(frames, 1))
+    frames, total = itertools.chain(first, frames), expected()
     if total is None:
         yield from frames
         return
@@ -124,40 +195,3 @@ def _with_progress(video: Video) -> Generator[VideoFrame, None, None]:
         for done, frame in enumerate(frames, 1):
             yield frame
             report(min(done, total), f"{done / (time.monotonic() - began):.1f} frames/s")
-
-
-class _CurrentPicture:
-    """The picture to work on. Where a frame cannot be used, such as a camera's menu, the one before it stays.
-
-    Attributes:
-        original: As the source gave it, to draw on.
-        pixels: For the detector and the tracker, with false colour turned back into intensity.
-    """
-
-    original: Pixels
-    pixels: Pixels
-
-    def __init__(self, tracker: Tracker, modality: Modality | None, color: Color) -> None:
-        self.modality = modality
-        self.unreadable_frames = 0
-        assert isinstance(tracker.model, Embedder)
-        self._model, self._color = tracker.model, color
-        self._any_readable = False
-        self._last_was_readable = False
-
-    def advance(self, frame: VideoFrame) -> bool:
-        """Say whether this frame can be used. If the very first cannot, the source is wrong, which is an error."""
-        try:
-            self.original = frame.pixels
-            self.modality = self._model.modality_of([self.original], self.modality, "--modality")
-            self.pixels = to_intensity(self.original, self._color) if self.modality == "infrared" else self.original
-        except ReidError as error:
-            if not self._any_readable:
-                raise
-            if self._last_was_readable:
-                logger.warning(f"From frame {frame.number}, nobody is looked for until a frame can be read. {error}")
-            self.unreadable_frames += 1
-            self._last_was_readable = False
-        else:
-            self._any_readable = self._last_was_readable = True
-        return self._last_was_readable

@@ -1,0 +1,1 @@
+"""A visible and an infrared camera on one mount, as one tracker."""
