@@ -136,6 +136,14 @@ def test_files_are_replaced_only_with_overwrite_and_the_record_never(cli, flight
     assert json.loads(Path("mine.geojson").read_text())["type"] == "FeatureCollection"
 
 
+def test_a_track_that_outlasts_its_name_shows_where_it_ended(tmp_path):
+    walks = [Walk(1, 0, 2, name="ana", score=0.9), Walk(1, 2, 6)]
+    path, _ = write_review(write_flight(tmp_path / "flight", walks, video=video_with_telemetry(tmp_path)))
+    card = Parsed(path.read_text()).cards[1]
+    assert "Last named0:01.8 at 2024-05-06 23:59:59drone at 47.00100°N" in card
+    assert "Track ends0:05.8 at 2024-05-07 00:00:03drone at 47.00500°N" in card
+
+
 def test_a_flight_with_nobody_has_a_page(tmp_path):
     (path,) = write_review(write_flight(tmp_path, [], seconds=1))
     assert "Nobody else was seen" in path.read_text()
@@ -158,7 +166,10 @@ def test_in_a_browser(tmp_path):
         for width in (1440, 360):
             tab.open(path, width, 3000)
             tab.wait_until_drawn()
-            assert tab.evaluate("[...document.querySelectorAll('h3')].map(h => h.innerText)") == ["ana", AWKWARD_NAME]
+            assert tab.evaluate("[...document.querySelectorAll('.name')].map(h => h.innerText)") == [
+                "ana",
+                AWKWARD_NAME,
+            ]
             assert tab.evaluate("document.title") == "Review of DJI_0001.MP4"
             assert tab.evaluate("document.documentElement.scrollWidth") <= width
             heights = "Promise.all([...document.querySelectorAll('article > .crops img')].map(i => i.decode().then("

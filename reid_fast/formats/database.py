@@ -130,6 +130,11 @@ class Database:
         self._db.close()
 
 
-def storable_name(path: Path) -> str:
-    """The name of a file or a folder as text that SQLite takes, even if it is not UTF-8."""
-    return path.resolve().name.encode(errors="replace").decode()
+def storable(name: str) -> str:
+    """A file's name as text that SQLite takes, even if it is not UTF-8."""
+    return name.encode(errors="replace").decode()
+
+
+def storable_name(folder: Path) -> str:
+    """What a model is called, by its folder."""
+    return storable(folder.resolve().name)

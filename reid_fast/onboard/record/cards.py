@@ -2,13 +2,13 @@
 
 import base64
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from reid_fast.core.types import MODALITIES
 from reid_fast.formats.record import Crop, Interval
 from reid_fast.onboard.record.crops import from_jpeg, to_jpeg
 from reid_fast.onboard.record.diagrams import RouteMap, Timeline, path_in_picture
-from reid_fast.onboard.record.history import History, score_of
+from reid_fast.onboard.record.history import History, last_of, score_of
 from reid_fast.onboard.record.markup import Html, tag
 from reid_fast.onboard.record.wording import clock_time, position, video_time
 
@@ -30,17 +30,17 @@ def card(
 
     Args:
         history: The track.
-        name: That of the person under whom it is listed, if any. Times and places are then those under the name.
+        name: The one to list it under, if any. Crops, times and places are then those under the name.
         crops: The track's.
         timeline: The flight's.
         route: The flight's.
         brief: Whether to show only a few crops, and those small.
     """
     intervals = history.under(name)
-    facts = [*_evidence(history, name), *_when_and_where(intervals, "seen" if name is None else "named")]
+    facts = [*_evidence(history, name), *_when_and_where(history, name)]
     return tag(
         "article",
-        tag("h4", f"Track {history.track}", _resemblance(history) if name is None else None),
+        _title(history, name),
         _crop_rows([crop for crop in crops if crop.name == name], brief),
         _unclaimed_crops([crop for crop in crops if crop.name != name], brief),
         timeline.draw(history.intervals, name),
@@ -49,9 +49,12 @@ def card(
     )
 
 
-def _resemblance(history: History) -> Html | None:
-    best = history.best
-    return best and tag("span", "closest to ", tag("bdi", best.nearest), " ", tag("b", f"{best.score:.2f}"))
+def _title(history: History, name: str | None) -> Html:
+    track, best = tag("b", f"Track {history.track}"), history.best
+    if name is not None:
+        return tag("h3", tag("bdi", name, class_="name"), track)
+    resemblance = best and tag("span", "closest to ", tag("bdi", best.nearest), " ", tag("b", f"{best.score:.2f}"))
+    return tag("h3", track, resemblance)
 
 
 def _evidence(history: History, name: str | None) -> Iterator[Html]:
@@ -73,16 +76,23 @@ def _evidence(history: History, name: str | None) -> Iterator[Html]:
             yield _fact("Doubt", "this track was also named ", tag("bdi", other))
 
 
-def _when_and_where(intervals: Sequence[Interval], verb: str) -> Iterator[Html]:
-    first, last = intervals[0], max(intervals, key=lambda interval: interval.end)
-    for label, time, fix in (("First", first.start, first.fix), ("Last", last.end, last.fix)):
-        clock, place = clock_time(fix), position(fix)
-        yield _fact(
-            f"{label} {verb}",
-            tag("b", video_time(time)),
-            clock and f" at {clock}",
-            place and tag("span", "drone at ", tag("span", place, class_="position")),
-        )
+def _when_and_where(history: History, name: str | None) -> Iterator[Html]:
+    intervals, verb = history.under(name), "seen" if name is None else "named"
+    last, very_last = last_of(intervals), last_of(history.intervals)
+    yield _moment(f"First {verb}", intervals[0], intervals[0].start)
+    yield _moment(f"Last {verb}", last, last.end)
+    if very_last.end > last.end + 1:
+        yield _moment("Track ends", very_last, very_last.end)
+
+
+def _moment(label: str, interval: Interval, time: float) -> Html:
+    clock, place = clock_time(interval.fix, later=time - interval.start), position(interval.fix)
+    return _fact(
+        label,
+        tag("b", video_time(time)),
+        clock and f" at {clock}",
+        place and tag("span", "drone at ", tag("span", place, class_="position")),
+    )
 
 
 def _fact(label: str, *value: str | None) -> Html:

@@ -72,14 +72,14 @@ class RouteMap:
         scale = tag("path", d=f"M12 {_MAP_HEIGHT - 10}h{metres * self._scale:.0f}", class_="scale")
         labels = tag("text", f"{metres:,} m", x=12, y=_MAP_HEIGHT - 17), tag("text", "↑ N", x=12, y=24)
         marks = tag("path", d=_dots(self._points(named)), class_="marks")
-        return _diagram("The drone's route", route, marks, scale, *labels)
+        return _diagram("The drone's route, green where someone was named", route, marks, scale, *labels)
 
     def draw(self, intervals: Sequence[Interval]) -> Html | None:
         """The route, marked where the drone was during these intervals. None if that is not known."""
         if not (points := self._points(intervals)):
             return None
         marks = tag("path", d=_dots(points), class_="marks")
-        return _diagram("Where the drone was", tag("use", href="#route"), marks)
+        return _diagram("Drone's position", tag("use", href="#route"), marks)
 
     def _points(self, intervals: Iterable[Interval]) -> list[_Point]:
         return list(map(self._point, _positions(interval.fix for interval in intervals)))

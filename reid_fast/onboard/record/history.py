@@ -70,6 +70,10 @@ def rank(histories: list[History]) -> Ranking:
     return Ranking(named, list(leads.values()), [history for history in unnamed if history.track not in leads])
 
 
+def last_of(intervals: Iterable[Interval]) -> Interval:
+    return max(intervals, key=lambda interval: interval.end)
+
+
 def score_of(interval: Interval) -> float:
     """Its score, or the lowest cosine if it has none."""
     return -1.0 if interval.score is None else interval.score

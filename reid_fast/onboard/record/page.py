@@ -46,27 +46,27 @@ class Page:
         yield self._header(title)
 
         note = "Nobody was named, which does not mean that nobody enrolled was there."
-        yield _heading("named", "Named", "In the order in which they were found." if named else note)
-        for name, histories in named.items():
-            yield tag("h3", tag("bdi", name))
-            yield from self._cards(histories, name)
+        order = "In the order in which they were found. A timeline is green while the track had the name."
+        yield _heading("named", "Named", order if named else note)
+        yield from self._cards([(history, name) for name, histories in named.items() for history in histories])
 
         note = (
             f"Not named, highest score first: for each enrolled person, the {LEADS_EACH} closest tracks in visible "
             f"light and the {LEADS_EACH} closest in infrared alone. Scores across the two kinds of camera are lower."
         )
         yield _heading("leads", "Leads", note if leads else "No unnamed track has a score from a gallery.")
-        yield from self._cards(leads, None)
+        yield from self._cards([(history, None) for history in leads])
 
         note = "In order of appearance. One person may have several tracks."
         yield _heading("others", "Everyone else", note if others else "Nobody else was seen.")
-        yield from self._cards(others, None)
+        yield from self._cards([(history, None) for history in others])
         yield "</body></html>\n"
 
     def _header(self, title: str) -> Html:
         about, timeline = self._record.about, self._timeline
         clocks = [clock for leg in self._legs if (clock := clock_time(leg.fix))]
-        notes = [f"From {video_time(timeline.start)} to {video_time(timeline.end)} of the video, by {about.model}."]
+        start, end = video_time(timeline.start), video_time(timeline.end)
+        notes = [f"From {start} to {end} of the video, with the model {about.model}."]
         if clocks:
             whose = "" if clocks[0].endswith("UTC") else ", on the drone's clock"
             notes.append(f"From {clocks[0]} to {clocks[-1]}{whose}.")
@@ -91,10 +91,10 @@ class Page:
         )
         return tag("header", text, overview)
 
-    def _cards(self, histories: list[History], name: str | None) -> Iterator[Html]:
-        for first in range(0, len(histories), _CARDS_PER_GROUP):
-            group = histories[first : first + _CARDS_PER_GROUP]
-            cards = [self._card(history, name) for history in group]
+    def _cards(self, tracks: list[tuple[History, str | None]]) -> Iterator[Html]:
+        """For tracks, each with the name under which it is listed."""
+        for first in range(0, len(tracks), _CARDS_PER_GROUP):
+            cards = [self._card(history, name) for history, name in tracks[first : first + _CARDS_PER_GROUP]]
             yield tag("div", *cards, class_="cards", style=f"--cards:{len(cards)}")
 
     def _card(self, history: History, name: str | None) -> Html:

@@ -16,7 +16,7 @@ from reid_fast.core.overwrite import already_exists
 from reid_fast.core.privacy import make_private
 from reid_fast.core.types import Modality
 from reid_fast.embedder import Embedder
-from reid_fast.formats.database import Database, storable_name
+from reid_fast.formats.database import Database, storable, storable_name
 from reid_fast.formats.record import DATABASE, RECORD, Fix, check_record_folder, is_record, record_files
 from reid_fast.onboard.record.legs import OpenLeg
 from reid_fast.onboard.record.telemetry import telemetry_beside
@@ -56,7 +56,7 @@ class Recorder:
         self.folder, self._overwrite = Path(folder), overwrite
         check_record_folder(self.folder, overwrite)
         file = Path(video) if video is not None and Path(video).is_file() else None
-        self._about = storable_name(model.folder), model.checksum, model.dimension, file and storable_name(file)
+        self._about = storable_name(model.folder), model.checksum, model.dimension, file and storable(file.name)
         self._telemetry = telemetry_beside(file) if file else None
         self._database: Database | None = None
         self._resources = ExitStack()

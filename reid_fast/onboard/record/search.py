@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reid_fast.core.types import Modality, Vectors
-from reid_fast.onboard.record.history import histories_of
+from reid_fast.onboard.record.history import histories_of, last_of
 from reid_fast.onboard.record.reader import Record
 
 
@@ -47,7 +47,7 @@ def search_record(record: Record, queries: Vectors, modalities: Sequence[Modalit
             ranked = np.argsort(-own_scores, kind="stable")[:top]
             for column in ranked[np.isfinite(own_scores[ranked])]:
                 best, whole = intervals[own_closest[column]], histories[column].intervals
-                seen = whole[0].start, max(interval.end for interval in whole)
+                seen = whole[0].start, last_of(whole).end
                 score = min(float(own_scores[column]), 1.0)
                 matches.append(TrackMatch(best.track, modality, score, best.name, best.start, *best.fix, *seen))
     return found

@@ -1,5 +1,7 @@
 """Times and places as a person reads them, on the review page and in a search's results."""
 
+from datetime import datetime, timedelta
+
 from reid_fast.formats.record import Fix
 
 
@@ -10,11 +12,11 @@ def video_time(seconds: float) -> str:
     return f"{'-' if seconds < 0 else ''}{whole_minutes}:{tenths / 10:04.1f}"
 
 
-def clock_time(fix: Fix) -> str | None:
-    """To the second, as in 2022-06-21 16:06:17."""
+def clock_time(fix: Fix, later: float = 0) -> str | None:
+    """As in 2022-06-21 16:06:17, so many seconds after the fix."""
     if fix.clock is None:
         return None
-    return fix.clock.partition(".")[0].replace("T", " ") + (" UTC" if fix.clock.endswith("+00:00") else "")
+    return f"{datetime.fromisoformat(fix.clock) + timedelta(seconds=later):%Y-%m-%d %H:%M:%S %Z}".rstrip()
 
 
 def position(fix: Fix) -> str | None:
