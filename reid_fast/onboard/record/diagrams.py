@@ -72,7 +72,9 @@ class RouteMap:
         scale = tag("path", d=f"M12 {_MAP_HEIGHT - 10}h{metres * self._scale:.0f}", class_="scale")
         labels = tag("text", f"{metres:,} m", x=12, y=_MAP_HEIGHT - 17), tag("text", "↑ N", x=12, y=24)
         marks = tag("path", d=_dots(self._points(named)), class_="marks")
-        return _diagram("The drone's route, green where someone was named", route, marks, scale, *labels)
+        x, y = self._point(self._origin)
+        start = tag("circle", cx=x, cy=y, r=9)
+        return _diagram("The drone's route from the ring. Green: someone named", route, start, marks, scale, *labels)
 
     def draw(self, intervals: Sequence[Interval]) -> Html | None:
         """The route, marked where the drone was during these intervals. None if that is not known."""
