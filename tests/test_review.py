@@ -140,6 +140,7 @@ def test_a_track_that_outlasts_its_name_shows_where_it_ended(tmp_path):
     walks = [Walk(1, 0, 2, name="ana", score=0.9), Walk(1, 2, 6)]
     path, _ = write_review(write_flight(tmp_path / "flight", walks, video=video_with_telemetry(tmp_path)))
     card = Parsed(path.read_text()).cards[1]
+    assert "pictures (2 s)" in card
     assert "Last named0:01.8 at 2024-05-06 23:59:59drone at 47.00100°N" in card
     assert "Track ends0:05.8 at 2024-05-07 00:00:03drone at 47.00500°N" in card
 

@@ -1,14 +1,13 @@
 """One track on the review page: its crops, when and where it was seen, and what its name or its score rests on."""
 
 import base64
-from collections import defaultdict
 from collections.abc import Iterator
 
 from reid_fast.core.types import MODALITIES
 from reid_fast.formats.record import Crop, Interval
 from reid_fast.onboard.record.crops import from_jpeg, to_jpeg
 from reid_fast.onboard.record.diagrams import RouteMap, Timeline, path_in_picture
-from reid_fast.onboard.record.history import History, last_of, score_of
+from reid_fast.onboard.record.history import History, last_of, score_of, stretches
 from reid_fast.onboard.record.markup import Html, tag
 from reid_fast.onboard.record.wording import clock_time, position, video_time
 
@@ -63,11 +62,10 @@ def _evidence(history: History, name: str | None) -> Iterator[Html]:
             yield _fact("No name", best.reason)
         return
     intervals = history.under(name)
-    seconds: dict[str, float] = defaultdict(float)
-    for interval in intervals:
-        seconds[interval.basis or ""] += interval.end - interval.start
-    for basis, duration in seconds.items():
-        meaning = f": {_BASES[basis]}" if basis in _BASES else None
+    for basis in dict.fromkeys(interval.basis for interval in intervals):
+        runs = stretches(interval for interval in intervals if interval.basis == basis)
+        duration = sum(end - start for start, end in runs)
+        meaning = f": {_BASES[basis]}" if basis and basis in _BASES else None
         yield _fact("Rests on", tag("b", basis), meaning, f" ({duration:.0f} s)" if duration >= 1 else " (briefly)")
     if (best := max(intervals, key=score_of)).score is not None:
         yield _fact("Best score", f"{best.score:.2f}")

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from reid_fast.core.types import MODALITIES
 from reid_fast.formats.record import Fix, Interval, Leg
+from reid_fast.onboard.record.history import stretches
 from reid_fast.onboard.record.markup import Html, tag
 from reid_fast.onboard.record.wording import video_time
 
 _TIMELINE_WIDTH, _LANE_HEIGHT, _SHORTEST_BAR = 1000, 10, 6
-_JOINED_GAP = 0.5  # seconds without a sighting that are drawn over
 _MAP_WIDTH, _MAP_HEIGHT, _MAP_MARGIN = 400, 300, 36
 _METRES_PER_DEGREE = 111_195
 _LEAST_EXTENT = 50  # metres, so that the jitter of a hovering drone does not fill the map
@@ -38,13 +38,8 @@ class Timeline:
 
     def _bars(self, intervals: Sequence[Interval]) -> str:
         scale = (_TIMELINE_WIDTH - _SHORTEST_BAR) / ((self.end - self.start) or 1)
-        bars: list[list[float]] = []
-        for interval in intervals:
-            left, right = scale * (interval.start - self.start), scale * (interval.end - self.start) + _SHORTEST_BAR
-            if bars and left - bars[-1][1] <= scale * _JOINED_GAP:
-                bars[-1][1] = max(bars[-1][1], right)
-            else:
-                bars.append([left, right])
+        runs = stretches(intervals, max_gap=_SHORTEST_BAR / scale)  # so that a long flight has no more bars than pixels
+        bars = [(scale * (start - self.start), scale * (end - self.start) + _SHORTEST_BAR) for start, end in runs]
         return "".join(f"M{left:.0f} 0H{right:.0f}V{_LANE_HEIGHT}H{left:.0f}z" for left, right in bars)
 
 

@@ -10,6 +10,7 @@ from reid_fast.formats.record import Interval
 # For each enrolled person, among the tracks seen in visible light, and again among those seen only in infrared.
 # The two are counted apart because scores across modalities are lower, and would never make the list.
 LEADS_EACH = 10
+_BRIEF_GAP = 1.01  # seconds, which covers the time between frames down to one a second
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,17 @@ def rank(histories: list[History]) -> Ranking:
         if counts[group] <= LEADS_EACH:
             leads[history.track] = history
     return Ranking(named, list(leads.values()), [history for history in unnamed if history.track not in leads])
+
+
+def stretches(intervals: Iterable[Interval], max_gap: float = 0) -> list[tuple[float, float]]:
+    """The start and end of each run of intervals, given in order. A gap of a second, or of `max_gap`, ends no run."""
+    runs: list[tuple[float, float]] = []
+    for interval in intervals:
+        if runs and interval.start - runs[-1][1] <= max(max_gap, _BRIEF_GAP):
+            runs[-1] = runs[-1][0], max(runs[-1][1], interval.end)
+        else:
+            runs.append((interval.start, interval.end))
+    return runs
 
 
 def last_of(intervals: Iterable[Interval]) -> Interval:

@@ -33,6 +33,8 @@ class Record:
         if (folder / DATABASE).stat().st_size:
             self._database = Database(folder / DATABASE, RECORD, create=False)
             with self._database.transaction() as db:
+                if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                    raise ReidError(f"{folder} is damaged. Copy it again, or track the video again.")
                 about = db.execute("SELECT * FROM about").fetchone()
         if about is None:
             raise ReidError(f"{folder} is empty, as its run ended before the first frame was kept. Track it again.")
