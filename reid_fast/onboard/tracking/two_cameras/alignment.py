@@ -22,9 +22,10 @@ _UNSUPPORTED_SECONDS = 0.5  # for which both cameras may see people, and none th
 
 # Standard deviations of the filter's state, at the start and as it wanders in a second. Lengths are shares of the
 # infrared picture's width, and `shape` is what a zoom and a shift leave out: roll, and pixels that are not square.
-_FIRST = {"zoom": 0.02, "shift": 0.01, "shape": 0.015, "offset": 0.07}
-_WANDER = {"zoom": 0.008, "shift": 0.004, "shape": 0.001, "offset": 0.005}
+_FIRST = {"zoom": 0.01, "shift": 0.004, "shape": 0.01, "offset": 0.1}
+_WANDER = {"zoom": 0.005, "shift": 0.002, "shape": 0.001, "offset": 0.01}
 _LEAST_ZOOM_RATE = 0.03  # a second, below which optical flow shows only its own noise
+_FAST_ZOOM_RATE = 0.1  # from which people's earlier places soon mislead a search
 _ZOOM_ERROR = 0.3  # as a share of the zoom that optical flow shows
 _CENTRE_ERROR, _PIXEL_ERROR = 0.06, 1.0  # of a box's centre: a share of its height, and pixels
 _VELOCITY_SECONDS, _LEAST_SPEED = 0.4, 0.2  # heights a second, below which a box only jitters
@@ -75,7 +76,9 @@ class Aligner:
             infrared_zoom, _ = self._infrared.motion_between(self._time - self.offset, time - self.offset)
             # Flying closer enlarges both pictures, and leaves the mapping as it is.
             is_zooming = abs(visible_zoom - infrared_zoom) > _LEAST_ZOOM_RATE * (time - self._time)
-            if not is_zooming:
+            if abs(visible_zoom - infrared_zoom) > _FAST_ZOOM_RATE * (time - self._time):
+                self._mark_change(time)
+            elif not is_zooming:
                 visible_zoom = infrared_zoom = 0
             self._filter.predict(
                 time - self._time, visible_zoom, infrared_zoom, self._visible.size, self._infrared.size
@@ -99,12 +102,18 @@ class Aligner:
             self.offset = self._filter.offset
             if support != 0:
                 self._supported = self._time
+            else:
+                self._mark_change(self._supported)
             self._publish(self._time - self._supported < _UNSUPPORTED_SECONDS)
         is_settled = self.alignment and self._is_offset_known and (support or 0) >= _ENOUGH_SUPPORT
         if is_settled:
             self._search_interval = _SEARCH_INTERVAL
         elif self._is_search_due():
-            self._search(support)
+            self._search()
+
+    def _mark_change(self, time: float) -> None:
+        self._visible.changed, self._infrared.changed = time, time - self.offset
+        self._search_interval = _SEARCH_INTERVAL
 
     def _is_search_due(self) -> bool:
         cameras = self._visible, self._infrared
@@ -115,14 +124,13 @@ class Aligner:
             self._search_interval = _SEARCH_INTERVAL
         return may_succeed and self._visible.time - self._searched >= self._search_interval
 
-    def _search(self, support: float | None) -> None:
+    def _search(self) -> None:
         self._searched = self._visible.time
         self._search_interval = min(self._search_interval * _BACKOFF, _LONGEST_SEARCH_INTERVAL)
         earlier = self._filter.hypothesis() if self._filter else None
         scale = next(self._fields_of_view) * self._visible.size[1] / self._infrared.size[1]
         found = search(self._visible, self._infrared, self.offset, self._is_offset_known, earlier, scale)
-        is_working = self.alignment is not None and (support or 0) >= _ENOUGH_SUPPORT
-        if found is None or (is_working and not found.is_offset_known):
+        if found is None:
             return
         self._filter = _Filter(found.hypothesis, self._visible.size, self._infrared.size)
         self.offset, self._is_offset_known = found.hypothesis.offset, found.is_offset_known

@@ -1,12 +1,12 @@
 """The names that one camera has from the other: held on an unbroken track, and found again by a learnt look.
 
-A look is learnt only while the other camera matches the person with the gallery. A name that was handed over or found
-again teaches nothing, and looks play no part in joining tracks, so a mistake cannot reinforce itself.
+A look is learnt from the track to which the other camera hands a name. A track that was found again teaches nothing,
+and looks play no part in joining tracks, so a mistake cannot reinforce itself.
 Distances are cosine distances: one minus the score.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from reid_fast.core.types import Modality, Vectors
@@ -14,10 +14,12 @@ from reid_fast.onboard.tracking.evidence import Look, Views
 from reid_fast.onboard.tracking.naming import UNCHECKED_SECONDS, Distances, Namer, Naming, flaw_of
 from reid_fast.onboard.tracking.results import Basis, Sighting
 
-_SIGHTINGS_TO_FIND = 3
 _MARGIN = 0.8  # a finder's distance, as a share of the closest bystander's, the next track's and the next name's
-_SAME_TRACK = 1.0
-_OTHER_TRACK = 1.0
+# A track resumes its name after a brief break, as when its person passes behind a post, unless it looks like a stranger.
+_BRIEF_SECONDS, _SIGHTINGS_TO_RESUME, _RESUME = 2.0, 2, 0.6  # the last is a share of the distance between strangers
+# Otherwise it has to be close to a learnt look, as a multiple of `Distances.same_view`. The track that had the name may
+# be further, as the tracker has recognised it too.
+_SIGHTINGS_TO_FIND, _FIND_SAME_TRACK, _FIND_OTHER_TRACK = 3, 1.25, 0.6
 
 
 @dataclass
@@ -25,9 +27,9 @@ class _TrackState:
     seen: float = -math.inf
     checked: float = -math.inf  # when a sighting last fitted the look
     is_clear: bool = False  # whether the last sighting was
-    is_large: bool = False  # whether it was large enough to be recognised
+    is_large: bool = False  # whether it was clear, and large enough to be recognised too
     look: Look = field(default_factory=Look)
-    is_not: set[str] = field(default_factory=set)  # the names of those who were seen beside it
+    is_not: set[str] = field(default_factory=set)  # the names of those who were seen beside it since its last break
 
 
 @dataclass
@@ -38,9 +40,22 @@ class _Known:
     basis: Basis
     score: float | None
     named: float  # when the name was last on a track in view
-    is_held: bool = True  # whether that track has been unbroken since
-    last_look: Vectors | None = None  # before the break that ended a handover
-    views: dict[int, Views] = field(default_factory=dict)  # by the track that they were learnt from
+    views: dict[int, Views]  # by the track that they were learnt from
+    is_held: bool = True  # whether `track` has been unbroken since it got the name
+    look_at_break: Vectors | None = None  # of `track`
+
+    def distance(self, look: Vectors, track: int | None = None) -> float:
+        """To the person's closest learnt look. Their own `track` may also go by how it looked before its break."""
+        distances = [views.distance(look) for views in self.views.values()]
+        if track == self.track and self.look_at_break is not None:
+            distances.append(1 - float(look @ self.look_at_break))
+        return min(distances, default=math.inf)
+
+    def bystander_distance(self, look: Vectors) -> float:
+        return min((views.bystander_distance(look) for views in self.views.values()), default=math.inf)
+
+    def is_brief_break(self, track: int, time: float) -> bool:
+        return track == self.track and self.look_at_break is not None and time - self.named <= _BRIEF_SECONDS
 
 
 class Handover:
@@ -68,6 +83,7 @@ class Handover:
             for name, known in self._known.items()
             if time - known.named <= self._memory and self._namer.is_enrolled(name)
         }
+        self._in_view = [track for track in self._in_view if track in self._tracks]
         if sightings is None:
             return
         distances, self._in_view = self._namer.distances(self._modality), list(sightings)
@@ -75,9 +91,7 @@ class Handover:
             self._check(sighting, distances)
         for name, known in self._known.items():
             if known.is_held and known.track in sightings:
-                known.named = time
-                for other in sightings.keys() - {known.track}:
-                    self._tracks[other].is_not.add(name)
+                self._hold(name, known, sightings[known.track])
         self._find_again(distances)
 
     def namings(self) -> dict[int, Naming]:
@@ -85,49 +99,49 @@ class Handover:
         return {
             known.track: Naming(name, name, known.score, None, known.basis)
             for name, known in self._known.items()
-            if known.is_held and self._time - self._tracks[known.track].checked <= UNCHECKED_SECONDS
+            if known.is_held
+            and known.track in self._in_view
+            and self._time - self._tracks[known.track].checked <= UNCHECKED_SECONDS
         }
 
     def receive(self, track: int, match: Naming) -> None:
         """The other camera is certain that this track is the person whom it has matched with the gallery."""
         assert match.name is not None
-        state = self._tracks.get(track)
-        if state is None or track not in self._in_view or state.look.misfits:
+        if track not in self._in_view or self._tracks[track].look.misfits:
             return
-        for other in [name for name, known in self._known.items() if known.track == track and name != match.name]:
-            self.withdraw(other, track)
         is_weak = match.basis == "cross-modal match"  # which stays the name's basis, and is not learnt from
+        holders = {name: known for name, known in self._known.items() if known.is_held and known.track == track}
+        if is_weak and any(known.basis != "cross-modal match" for known in holders.values()):
+            return
+        for other in holders.keys() - {match.name}:
+            self.withdraw(other, track)
         views = self._known[match.name].views if match.name in self._known else {}
-        basis: Basis = "cross-modal match" if is_weak else "handover"
-        self._known[match.name] = _Known(track, basis, match.score, self._time, views=views)
+        known = _Known(track, "cross-modal match" if is_weak else "handover", match.score, self._time, views)
+        self._known[match.name] = known
+        state = self._tracks[track]
         state.checked = self._time
         state.is_not.discard(match.name)
-        if not is_weak and state.is_clear and state.look.vector is not None:
-            learnt = views.setdefault(track, Views())
-            if learnt.is_due(self._time):
-                strangers = self._namer.distances(self._modality).strangers
-                learnt.add(state.look.vector, self._looks(set(self._in_view) - {track}), strangers, self._time)
+        if not is_weak and state.is_clear:
+            self._learn(known)
 
     def withdraw(self, name: str, track: int) -> None:
         """The track is someone else. It loses the name, and what was learnt from it is forgotten."""
-        if track in self._tracks:
-            self._tracks[track].is_not.add(name)
-        if known := self._known.get(name):
-            known.views.pop(track, None)
-            if known.track == track:
-                known.is_held, known.last_look = False, None
+        self._tracks[track].is_not.add(name)
+        known = self._known[name]
+        known.views.pop(track, None)
+        known.is_held, known.look_at_break = False, None
 
     def _check(self, sighting: Sighting, distances: Distances) -> None:
         """Add a sighting to its track's look, or break the track if it may show someone else from here on."""
+        assert sighting.vector is not None
         state = self._tracks.get(sighting.track) or self._tracks.setdefault(sighting.track, _TrackState())
         state.seen, state.is_clear = self._time, flaw_of(sighting, 0) is None
         state.is_large = flaw_of(sighting, self._namer.min_height(self._modality)) is None
-        assert sighting.vector is not None
         state.look.check(sighting.vector, state.is_clear and sighting.continuous, distances.strangers)
         if not sighting.continuous or state.look.is_broken:
             for known in self._known.values():
-                if known.track == sighting.track:
-                    self._release(known)
+                if known.is_held and known.track == sighting.track:
+                    known.is_held, known.look_at_break = False, state.look.vector
             state.look.restart()
             state.is_not.clear()
         if not state.look.misfits:
@@ -135,39 +149,52 @@ class Handover:
             if state.is_clear:
                 state.look.add(sighting.vector, self._time)
 
-    def _release(self, known: _Known) -> None:
-        if known.is_held and known.basis == "handover":
-            known.last_look = self._tracks[known.track].look.vector
-        known.is_held = False
+    def _hold(self, name: str, known: _Known, sighting: Sighting) -> None:
+        """The name's track is in view, and unbroken."""
+        look = self._tracks[known.track].look
+        if look.vector is not None and known.bystander_distance(look.vector) < _MARGIN * known.distance(look.vector):
+            known.is_held, known.look_at_break = False, None  # it has slid over to someone who was seen beside them
+            return
+        known.named = self._time
+        for other in self._in_view:
+            if other != known.track:
+                self._tracks[other].is_not.add(name)
+        if known.basis == "handover" and sighting.clear and not look.misfits:
+            self._learn(known)
+
+    def _learn(self, known: _Known) -> None:
+        looks = {track: look for track in self._in_view if (look := self._tracks[track].look.vector) is not None}
+        views = known.views.setdefault(known.track, Views())
+        if known.track in looks and views.is_due(self._time):
+            own = looks.pop(known.track)
+            views.add(own, list(looks.values()), self._namer.distances(self._modality).strangers, self._time)
 
     def _find_again(self, distances: Distances) -> None:
         """Give each missing person's name to the one track that clearly looks as they did."""
-        held = {known.track for known in self._known.values() if known.is_held}
-        missing = {name: k for name, k in self._known.items() if not (k.is_held and k.track in self._in_view)}
+        present = {name: k.track for name, k in self._known.items() if k.is_held and k.track in self._in_view}
+        unnamed = set(self._in_view) - set(present.values())
+        looks = {track: look for track in sorted(unnamed) if (look := self._tracks[track].look.vector) is not None}
         bids = {
-            (name, track): _distance(known, look)
-            for track in self._in_view
-            if track not in held and (look := self._tracks[track].look.vector) is not None
-            for name, known in missing.items()
-            if name not in self._tracks[track].is_not
+            (name, track): known.distance(look, track)
+            for name, known in self._known.items()
+            for track, look in looks.items()
+            if name not in present and name not in self._tracks[track].is_not
         }
         for (name, track), distance in bids.items():
-            known, state = self._known[name], self._tracks[track]
-            limit = distances.same_view * (_SAME_TRACK if track == known.track else _OTHER_TRACK)
-            is_settled = state.is_large and state.look.sightings >= _SIGHTINGS_TO_FIND and not state.look.misfits
-            if distance >= limit or not is_settled or state.look.vector is None:
+            known = self._known[name]
+            if not self._is_close_enough(known, track, distance, distances):
                 continue
             rivals = [bid for (other, rival), bid in bids.items() if (other == name) != (rival == track)]
-            rivals += [views.bystander_distance(state.look.vector) for views in known.views.values()]
-            if distance < _MARGIN * min(rivals, default=math.inf):
-                self._release(known)
-                known.track, known.is_held, known.basis, known.score = track, True, "learnt look", 1 - distance
+            if distance < _MARGIN * min([*rivals, known.bystander_distance(looks[track])]):
+                if not known.is_brief_break(track, self._time):
+                    known.basis, known.score = "learnt look", 1 - distance
+                known.track, known.is_held, known.named = track, True, self._time
 
-    def _looks(self, tracks: Collection[int]) -> list[Vectors]:
-        return [look for track in sorted(tracks) if (look := self._tracks[track].look.vector) is not None]
-
-
-def _distance(known: _Known, look: Vectors) -> float:
-    """To the closest of a person's looks."""
-    to_last = math.inf if known.last_look is None else 1 - float(look @ known.last_look)
-    return min([to_last, *(views.distance(look) for views in known.views.values())])
+    def _is_close_enough(self, known: _Known, track: int, distance: float, distances: Distances) -> bool:
+        state = self._tracks[track]
+        if not state.is_large or state.look.misfits:
+            return False
+        if known.is_brief_break(track, self._time):
+            return state.look.sightings >= _SIGHTINGS_TO_RESUME and distance < _RESUME * distances.strangers
+        limit = distances.same_view * (_FIND_SAME_TRACK if track == known.track else _FIND_OTHER_TRACK)
+        return known.basis != "cross-modal match" and state.look.sightings >= _SIGHTINGS_TO_FIND and distance < limit

@@ -52,6 +52,7 @@ class History:
     def __init__(self) -> None:
         self.time = -math.inf  # of the last frame on which the detector ran
         self.size: Size = (0, 0)
+        self.changed = -math.inf  # when the mapping last did. A search leaves out what came before
         self.latest: dict[int, Tracklet] = {}  # by track id
         self._tracklets: list[Tracklet] = []
         self._pictures: deque[tuple[float, Picture]] = deque()

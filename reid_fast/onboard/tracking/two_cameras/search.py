@@ -26,14 +26,19 @@ _PIXEL_ERROR = 1.5
 _SEED_SCALE_ERROR = 0.06  # of the scale that one person's two heights give
 _SAME_PLACE = 5.0  # the evidence from a pair that coincides
 _FULL_SECONDS = 0.6  # for which it has to do so to count in full
-_LEFT_OUT = -1.0  # for someone whom both cameras should see, and who has no partner
+_PATH_SECONDS = 2.0  # over which moving alike counts once
+_CHANCE_PATH = 0.3  # the evidence from moving alike that the jitter of two people at rest can give
+_LEFT_OUT = -2.0  # for one person in each camera whom the other should see, and who have no partner
 
 _NEEDED = 16.0  # by a hypothesis that rests on people alone
 _NEEDED_IF_CONFIRMED = 2.5  # by one that the pictures' edges, or the mapping that held before, confirm
 _MARGIN = 2.0  # over a rival
 _OTHER_PLACE, _OTHER_OFFSET = 0.2, 0.3  # what makes a rival: a share of a person's height, and seconds
 _OFFSET_SPREAD, _KNOWN_OFFSET_SPREAD = 1.0, 0.1  # seconds, of the prior about the expected offset
+_SECONDS_FOR_AN_OFFSET = 1.0  # that a pair has to share, so that the offsets beside it can be judged too
 _STILL = 0.02  # the share of its width by which a picture may move in a second, if its camera is at rest
+
+_PairIndex = Indices | tuple[Indices, Indices, Indices]  # offsets with all their pairs, or single pairs
 
 
 class Hypothesis(NamedTuple):
@@ -90,16 +95,20 @@ def search(
     rivals = pairs.joins_others(hypotheses, best)
     if evidence[best] < 0 or odds[rivals].max(initial=-np.inf) > odds[best] - _MARGIN:
         return None
-    offsets = pairs.offsets[hypotheses.lags]
-    found = Hypothesis(float(offsets[best]), float(hypotheses.scales[best]), hypotheses.shifts[best, :2])
+
+    # The evidence so far depends on how many people each offset's window happens to hold. Only motion tells offsets apart.
+    misfits, offsets = np.where(rivals, np.inf, pairs.misfits(hypotheses, best)), pairs.offsets[hypotheses.lags]
+    is_alike = is_suggested == is_suggested[best]
+    chosen = int(np.where(is_alike, priors[hypotheses.lags] - misfits, -np.inf).argmax())
+    found = Hypothesis(float(offsets[chosen]), float(hypotheses.scales[chosen]), hypotheses.shifts[chosen, :2])
+    if is_offset_known and abs(found.offset - offset) <= _OTHER_OFFSET:
+        return Found(found, True)
 
     # A moving camera's pictures also match at a wrong offset, with another shift. So they do not vouch for the offset.
     is_moving = visible.motion_between(visible.time - 1, visible.time)[1] > _STILL
-    by_offset = np.where(is_suggested | (not is_moving), evidence, -np.inf)
-    is_other = np.abs(offsets - found.offset) > _OTHER_OFFSET
-    stands_out = by_offset[~is_other].max() - _MARGIN > by_offset[is_other].max(initial=-_NEEDED)
-    is_as_before = is_offset_known and abs(found.offset - offset) <= _OTHER_OFFSET
-    return Found(found, bool(stands_out or is_as_before))
+    is_plausible = (is_alike | is_moving) & (misfits < misfits[chosen] + _MARGIN)
+    stands_out = (np.abs(offsets[is_plausible] - found.offset) <= _OTHER_OFFSET).all()
+    return Found(found, bool(stands_out and pairs.seconds[hypotheses.lags[chosen]].max() >= _SECONDS_FOR_AN_OFFSET))
 
 
 def _from_pictures(visible: History, infrared: History, offset: float, scale: float) -> Hypothesis | None:
@@ -198,7 +207,7 @@ class _Pairs:
         infrared_alone = (weights * _is_inside(in_visible, self._sizes[0])).max(axis=1) * ~joined.any(axis=1)
         # One camera may miss any number of people, in smoke or darkness. It tells when both have some left over.
         left_out = np.minimum(visible_alone.sum(axis=1), infrared_alone.sum(axis=1))
-        return np.asarray((joined * evidence).sum(axis=(1, 2)) + _LEFT_OUT * 2 * left_out)
+        return np.asarray((joined * evidence).sum(axis=(1, 2)) + _LEFT_OUT * left_out)
 
     def joins_others(self, hypotheses: _Hypotheses, best: int) -> Mask:
         """Which would put the people whom the `best` joins somewhere else, or join them with someone else."""
@@ -213,19 +222,30 @@ class _Pairs:
         has_other_partner = (joined[:, :, second] & someone_else).any(axis=1)
         return np.asarray(2 * (is_elsewhere | has_other_partner).sum(axis=1) >= len(first))
 
-    def _evidence(
-        self, pairs: Indices | tuple[Indices, Indices, Indices], scale: Floats, shift: Floats, slack: float = 0
-    ) -> Floats:
-        """That these pairs are one person each. `pairs` is an index, and `slack` widens the error, in pixels."""
+    def misfits(self, hypotheses: _Hypotheses, best: int) -> Floats:
+        """How much less evidence each has from the places of the people whom the `best` joins, and who move."""
+        lags, scales, shifts = hypotheses
+        evidence = self._evidence(lags[[best]], _by_pair(scales[[best]]), shifts[[best], None, None])
+        _, first, second = np.nonzero(_is_best(evidence))
+        same_place, same_path = self._cues((lags[:, None], first, second), scales[:, None, None], shifts[:, None])
+        is_moving = np.clip(same_path[best] - _CHANCE_PATH, 0, 1)
+        return np.asarray((same_place[best] - np.maximum(same_place, 0)) @ is_moving)
+
+    def _evidence(self, pairs: _PairIndex, scale: Floats, shift: Floats, slack: float = 0) -> Floats:
+        """That these pairs are one person each. `slack` widens the error, in pixels."""
+        same_place, same_path = self._cues(pairs, scale, shift, slack)
+        return same_place + self.seconds[pairs] / _PATH_SECONDS * same_path
+
+    def _cues(self, pairs: _PairIndex, scale: Floats, shift: Floats, slack: float = 0) -> tuple[Floats, Floats]:
+        """The evidence from the pairs being in one place, and from their moving alike, wherever they are."""
         heights = np.broadcast_to(self._heights, (*self.seconds.shape, 1))[pairs]
-        known, seconds = self._known[pairs], self.seconds[pairs]
-        unrelated = self._visible_variance[pairs] + scale**2 * self._infrared_variance[pairs]
+        unrelated = np.maximum(self._visible_variance[pairs] + scale**2 * self._infrared_variance[pairs], 0)
         scatter = np.maximum(unrelated - 2 * scale * self._covariance[pairs], 0)
         squared_error = (self._visible[pairs] - scale * self._infrared[pairs] - shift) ** 2 + scatter
-        same_place = _SAME_PLACE - (squared_error * known / (_ERROR * heights + _PIXEL_ERROR + slack) ** 2).sum(-1) / 2
+        deviations = squared_error * self._known[pairs] / (_ERROR * heights + _PIXEL_ERROR + slack) ** 2
+        same_place = np.minimum(self.seconds[pairs] / _FULL_SECONDS, 1) * (_SAME_PLACE - deviations.sum(axis=-1) / 2)
         jitter = (_JITTER * heights + _PIXEL_ERROR) ** 2
-        same_path = np.log((np.maximum(unrelated, 0) + jitter) / (scatter + jitter)).sum(axis=-1) / 2
-        return np.asarray(np.minimum(seconds / _FULL_SECONDS, 1) * same_place + seconds / 2 * same_path)
+        return same_place, np.log((unrelated + jitter) / (scatter + jitter)).sum(axis=-1) / 2
 
 
 def _coordinates(history: History, ticks_back: Indices) -> tuple[Floats, Floats]:
@@ -234,9 +254,10 @@ def _coordinates(history: History, ticks_back: Indices) -> tuple[Floats, Floats]
     def presence(tracklet: Tracklet) -> float:
         return float(np.diff(np.exp((tracklet.times[[0, -1]] - history.time) / _RECENT))[0])
 
-    tracklets = sorted(history.tracklets_since(-np.inf), key=presence, reverse=True)[:_MAX_TRACKLETS]
+    tracklets = sorted(history.tracklets_since(history.changed), key=presence, reverse=True)[:_MAX_TRACKLETS]
     ticks, places = np.unique(ticks_back[:, None] + _WINDOW, return_inverse=True)
     boxes = boxes_of(tracklets, history.time - ticks * _TICK)
+    boxes[:, history.time - ticks * _TICK < history.changed] = np.nan
     left, top, right, bottom = np.moveaxis(history.without_cut_sides(boxes), 2, 0)
     windows = places.reshape(len(ticks_back), -1)
     heights = (boxes[..., 3] - boxes[..., 1])[:, windows]
