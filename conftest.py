@@ -21,6 +21,7 @@ def pytest_addoption(parser):
         "--bundle", action="append", default=[], dest="reid_bundles", help="a bundle whose names to benchmark"
     )
     group.addoption("--clips", dest="reid_clips", help="folder of the real clips for the tracking benchmarks")
+    group.addoption("--pairs", dest="reid_pairs", help="M3SVD's Video/test folder, for the two-camera benchmark")
     group.addoption("--models", dest="reid_models", help="folder of other people's ONNX models, to import")
     group.addoption("--unseen", dest="reid_unseen", help="a second data set, from other cameras, to score them on")
     group.addoption("--thermal", dest="reid_thermal", help="a data set of thermal tracks, to score the starter on")

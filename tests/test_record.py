@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import stat
 import tracemalloc
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -122,6 +123,18 @@ def test_the_best_crop_is_never_dropped(crops):
     times, qualities = zip(*crops, strict=True)
     dropped = least_useful(times, qualities)
     assert max(np.delete(qualities, dropped)) == max(qualities)
+
+
+def test_a_short_track_becomes_part_of_the_one_that_it_turns_out_to_be(tmp_path):
+    walks = [Walk(1, 0, 9), Walk(2, 1, 8, "green"), Walk(3, 6, 8, "pink"), Walk(4, 7, 8, None, heat=200)]
+    with Recorder(tmp_path, ColourModel()) as recorder:
+        fly(recorder, walks, 8)
+        tracks, views = frame_of(walks[:1], ColourModel())
+        recorder.update(8, tracks, {"visible": views["visible"]._replace(merged={4: 3, 3: 1, 2: 1})})
+    with Record(tmp_path) as record:
+        assert {interval.track for interval in record.intervals().values()} == {1, 2}
+        assert Counter(crop.modality for crop in record.crops(1)) == {"visible": CROPS_KEPT, "infrared": 2}
+        assert record.crops(4) == record.crops(3) == record.crops(1)
 
 
 def test_memory_does_not_grow_with_the_number_of_tracks(tmp_path):

@@ -26,6 +26,8 @@ RECORD = Schema(
         "CREATE TABLE vectors (interval INTEGER, modality TEXT, vector BLOB)",
         """CREATE TABLE crops (id INTEGER PRIMARY KEY, track INTEGER, modality TEXT, name TEXT, time REAL, quality REAL,
         vector BLOB, jpeg BLOB)""",
+        "CREATE TABLE former_ids (id INTEGER PRIMARY KEY, track INTEGER)",  # of tracks merged into another
+        "CREATE INDEX intervals_by_track ON intervals (track)",
         "CREATE INDEX crops_by_track ON crops (track)",
     ),
     command="reid-fast track --record",

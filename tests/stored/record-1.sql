@@ -58,6 +58,7 @@ INSERT INTO "flight" VALUES(2.2,3.0,'2024-05-07T00:00:00.200',47.002,-8.5);
 INSERT INTO "flight" VALUES(3.2,4.0,'2024-05-07T00:00:01.200',47.003,-8.5);
 INSERT INTO "flight" VALUES(4.2,5.0,'2024-05-07T00:00:02.200',47.004,-8.5);
 INSERT INTO "flight" VALUES(5.2,5.8,'2024-05-07T00:00:03.200',47.005,-8.5);
+CREATE TABLE former_ids (id INTEGER PRIMARY KEY, track INTEGER);
 CREATE TABLE intervals (id INTEGER PRIMARY KEY, track INTEGER, start REAL, end REAL, name TEXT, basis TEXT,
         nearest TEXT, score REAL, reason TEXT, clock TEXT, latitude REAL, longitude REAL);
 INSERT INTO "intervals" VALUES(1,7,0.0,0.0,NULL,NULL,NULL,NULL,'below threshold','2024-05-06T23:59:58.000',47.0,-8.5);
@@ -102,5 +103,6 @@ INSERT INTO "vectors" VALUES(15,'infrared',X'9E389E389E38');
 INSERT INTO "vectors" VALUES(16,'infrared',X'9E389E389E38');
 INSERT INTO "vectors" VALUES(17,'visible',X'A8393D27A839');
 INSERT INTO "vectors" VALUES(18,'infrared',X'9E389E389E38');
+CREATE INDEX intervals_by_track ON intervals (track);
 CREATE INDEX crops_by_track ON crops (track);
 COMMIT;

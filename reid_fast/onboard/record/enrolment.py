@@ -43,7 +43,7 @@ def enrol_tracks(
         keep_crops: Whether the pictures are stored too, as `Gallery.migrate` needs.
     """
     name = valid_name(name)
-    crops = [crop for track in dict.fromkeys(tracks) for crop in _crops_to_enrol(record, track, name, modality)]
+    crops = dict.fromkeys(crop for track in tracks for crop in _crops_to_enrol(record, track, name, modality))
     pictures = {crop: from_jpeg(crop.jpeg) for crop in crops if keep_crops and crop.jpeg}
     if keep_crops and not all(crop in pictures for crop in crops):
         raise ReidError(f"{record.folder} has no pictures, as its frames were on the GPU. Leave out --keep-crops.")

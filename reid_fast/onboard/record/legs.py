@@ -11,6 +11,9 @@ from reid_fast.formats.record import VECTOR_TYPE, Fix
 from reid_fast.onboard.record.crops import CROPS_KEPT, least_useful, pixels_of, quality_of, to_jpeg
 from reid_fast.onboard.tracking.results import Box, Sighting, Track, View
 
+_LONGEST_MERGED = 6.0  # seconds: a little more than a tracker takes to recognise a return
+_KEPT_CROPS = "SELECT id, time, quality FROM crops WHERE track = ? AND modality = ? AND name IS ?"
+
 
 class _InOneCamera:
     """What one camera saw during an interval: the last box, the mean vector, and the best crop."""
@@ -61,10 +64,12 @@ class OpenLeg:
         self.start = self.end = start
         self._fix = fix
         self._intervals: dict[tuple[int, str | None, str | None], _OpenInterval] = {}  # by id, name and basis
+        self._merges: list[tuple[int, int]] = []  # an id that ended, and the one under which its person went on
 
     def add(self, time: float, fix: Fix, tracks: list[Track], views: Mapping[Modality, View]) -> None:
         """Take in one frame. A track that is only predicted was not seen, and is left out."""
         self.end = time
+        self._merges += [merge for view in views.values() for merge in view.merged.items()]
         for track in tracks:
             for modality, view in views.items():
                 if sighting := view.sightings.get(track.id):
@@ -94,12 +99,28 @@ class OpenLeg:
                 if seen.vector_sum is not None:
                     db.execute("INSERT INTO vectors VALUES (?, ?, ?)", (row, modality, _unit_blob(seen.vector_sum)))
                     _offer_crop(db, track, modality, seen)
+        for former, track_id in self._merges:
+            _merge(db, former, track_id)
+
+
+def _merge(db: sqlite3.Connection, former: int, track: int) -> None:
+    """Make a short track part of the one that it turned out to be. A long one stays apart, in case that is wrong."""
+    (seconds,) = db.execute("SELECT max(end) - min(start) FROM intervals WHERE track = ?", (former,)).fetchone()
+    if seconds is None or seconds > _LONGEST_MERGED:
+        return
+    for table in ("intervals", "crops", "former_ids"):
+        db.execute(f"UPDATE {table} SET track = ? WHERE track = ?", (track, former))
+    db.execute("INSERT OR REPLACE INTO former_ids VALUES (?, ?)", (former, track))
+    for modality, name in db.execute("SELECT DISTINCT modality, name FROM crops WHERE track = ?", (track,)).fetchall():
+        while len(kept := db.execute(_KEPT_CROPS, (track, modality, name)).fetchall()) > CROPS_KEPT:
+            rows, times, qualities = zip(*kept, strict=True)
+            db.execute("DELETE FROM crops WHERE id = ?", (rows[least_useful(times, qualities)],))
 
 
 def _offer_crop(db: sqlite3.Connection, track: Track, modality: Modality, seen: _InOneCamera) -> None:
     """Store the interval's best crop if it earns a place. Its rivals are in the database, so memory does not grow."""
     key = track.id, modality, track.name
-    kept = db.execute("SELECT id, time, quality FROM crops WHERE track = ? AND modality = ? AND name IS ?", key)
+    kept = db.execute(_KEPT_CROPS, key)
     rows, times, qualities = zip(*kept, (None, seen.best_time, seen.best_quality), strict=True)
     if len(rows) > CROPS_KEPT:
         dropped = rows[least_useful(times, qualities)]

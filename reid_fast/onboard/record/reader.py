@@ -72,10 +72,11 @@ class Record:
         return intervals
 
     def crops(self, track: int) -> list[Crop]:
-        """Those of one track, in order of time. There are none for an id that the record lacks."""
-        query = "SELECT track, modality, name, time, quality, vector, jpeg FROM crops WHERE track = ? ORDER BY time"
+        """Those of one track in order of time, by any id that it had. An id that the record lacks has none."""
+        query = """SELECT track, modality, name, time, quality, vector, jpeg FROM crops
+                   WHERE track IN (:id, (SELECT track FROM former_ids WHERE id = :id)) ORDER BY time"""
         with self._database.transaction() as db:
-            return list(itertools.starmap(Crop, db.execute(query, (str(track),))))  # as text, no id is too large
+            return list(itertools.starmap(Crop, db.execute(query, {"id": str(track)})))  # as text, no id is too large
 
     def vectors(self, modality: Modality) -> Iterator[tuple[tuple[int, ...], Vectors]]:
         """The mean vectors of one camera, a block at a time, with the numbers of their intervals."""
