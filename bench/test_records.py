@@ -115,6 +115,8 @@ def test_finding_people_in_pets09(clips, tmp_path, record):
                 found, scores = detections(frame.number)
                 tracks = tracker.update(frame, found, "visible", frame.time, scores)
                 recorder.update(frame.time, tracks, tracker.views)
+                if merged := tracker.views["visible"].merged:
+                    who = {(merged.get(track, track), time): person for (track, time), person in who.items()}
                 for track in tracks:
                     overlaps = ious(np.array([track.box]), boxes[rows])[0]
                     who[track.id, frame.time] = people[rows[overlaps.argmax()]] if overlaps.max() > 0.4 else None
