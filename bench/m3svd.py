@@ -74,12 +74,11 @@ def moved(boxes, matrix):
     return (np.reshape(boxes, (-1, 2)) @ matrix[:, :2].T + matrix[:, 2]).reshape(-1, 4)
 
 
-def shots(folder, scene, fades=True, absence=False, zoom=lambda time: ZOOM, thermal_clip=None):
-    """Both cameras' frames. The thermal one's can come from another clip, and its zoom is a function of time."""
+def shots(folder, scene, fades=True, absence=False, zoom=lambda time: ZOOM):
+    """Both cameras' frames. The thermal one's zoom is a function of time."""
     found = []
     for modality in MODALITIES:
-        clip = thermal_clip if thermal_clip and modality == "infrared" else scene.clip
-        video = reid_fast.read_video(folder / modality / f"{clip}.mp4")
+        video = reid_fast.read_video(folder / modality / f"{scene.clip}.mp4")
         frames = [frame for frame in video if scene.first <= frame.number <= scene.last]
         step = frames[1].time - frames[0].time
         dark = scene.fade + round(FADE / step)

@@ -186,8 +186,11 @@ def test_demo_reports_on_the_bundle_that_it_built(cli, data):
     assert reid_fast.Gallery(run / "clip.db").names() == ["0012", "0013", "0014"]
     frames = read(run / "clip.mp4")
     assert [seconds for _, seconds, _ in frames] == [round(k / 15, 3) for k in range(200)]
-    by_day, by_night = (np.median(np.ptp(frames[k][2], axis=2)) for k in (50, 150))
-    assert by_day > 20 > 3 > by_night
+    by_day, by_night = (np.median(frames[k][2][:, :768]) for k in (50, 150))
+    assert by_day > 40 > 3 > by_night
+    assert np.median(frames[150][2][:, 768:]) > 20  # the thermal picture
+    assert result.out.endswith(f"Review page: {run / 'record' / 'review.html'}\n")
+    assert (run / "record" / "review.html").is_file()
 
 
 def test_the_demos_clip_names_those_enrolled_and_nobody_else(tmp_path):
@@ -198,7 +201,7 @@ def test_the_demos_clip_names_those_enrolled_and_nobody_else(tmp_path):
     for name, colour in COLOURS.items():
         Image.fromarray(patch(colour)).save(tmp_path / f"{name}.png")
         samples += [Sample(tmp_path / f"{name}.png", name, "visible", 0)] * 4
-    account = track_generated_clip(model, samples, tmp_path / "clip.mp4")
+    account = track_generated_clip(model, samples, tmp_path / "clip.mp4", tmp_path / "record")
     named, enrolled, wrong = map(int, re.findall(r"\d+", account))
     assert (enrolled > 150, named > 0.9 * enrolled, wrong) == (True, True, 0), account
 

@@ -18,13 +18,14 @@ def demo(
     data: Annotated[Path | None, Option(help="The data set. Default: the generated one.")] = None,
     recipe: Annotated[str, Option(help="A recipe's name, or a TOML file.")] = "demo",
 ) -> None:
-    """Train briefly, build an engine, check parity, score it, draw a search, and track a generated clip."""
+    """Train briefly, build an engine, check parity, score it, draw a search, and track a clip in which night falls."""
     from reid_fast.data.generated import generated_set
     from reid_fast.data.layouts import read_dataset
     from reid_fast.evaluation.protocols import require_matchable, samples_of
     from reid_fast.evaluation.search import draw_sheet, search
     from reid_fast.formats.run import new_folder
     from reid_fast.onboard.demo import track_generated_clip
+    from reid_fast.onboard.record.review import write_review
 
     dataset = read_dataset(data or generated_set())
     require_matchable(dataset.protocols)
@@ -44,6 +45,7 @@ def demo(
     draw_sheet(results, sheet, {sample.path: sample.identity for sample in (*queries, *gallery)})
     print(f"Search results: {sheet}")
 
-    video = run / "clip.mp4"
-    print(track_generated_clip(model, samples_of(dataset.protocols), video))
+    video, record = run / "clip.mp4", run / "record"
+    print(track_generated_clip(model, samples_of(dataset.protocols), video, record))
     print(f"Tracked clip: {video}")
+    print(f"Review page: {write_review(record)[0]}")

@@ -154,6 +154,8 @@ def track(
     inputs += _with_companions(gallery, "-journal") + finder.files + infrared_finder.files
     if record:
         check_record_folder(record, overwrite)
+        if record.resolve() in [file.resolve() for file in (mot, infrared_mot, video) if file]:
+            raise ReidError(f"{record} is named for two outputs. Give each a name of its own.")
     check_outputs([mot, infrared_mot, video, *(record_files(record) if record else [])], inputs, overwrite)
 
     finder.read_detections(frames, min_score)

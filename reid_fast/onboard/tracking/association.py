@@ -53,6 +53,7 @@ class Links(NamedTuple):
     rows: Indices  # of the boxes
     estimates: Boxes  # where motion and the box together put each person
     continuous: Mask  # False where the track is new, was lost, or may have passed to another person
+    merged: dict[int, int]  # for each id that turned out to be someone who has returned, theirs
 
 
 class Association:
@@ -113,7 +114,7 @@ class Association:
         """
         if not len(observations.boxes):
             self._mark_lost(np.empty(0, np.intp))
-            return Links(np.empty(0, np.int64), np.empty(0, np.intp), np.empty((0, 4)), np.empty(0, bool))
+            return Links(np.empty(0, np.int64), np.empty(0, np.intp), np.empty((0, 4)), np.empty(0, bool), {})
         interval = self._time - self._boxes_time
         measurements = measure(observations)
         candidates = np.flatnonzero(lifecycle.is_carried(self._tracks, self._time, self._settings))
@@ -157,7 +158,7 @@ class Association:
         may_return = lifecycle.may_be_a_return(self._tracks[tracks], overlaps, next_time, self._settings)
         returned, earlier = self._find_returns(tracks, np.flatnonzero(may_return), measurements.take(rows))
         continuous[rows[returned]] = False
-        self._merge(tracks[returned], earlier)
+        merged = self._merge(tracks[returned], earlier)
         confirmed = lifecycle.is_confirmed(self._tracks[tracks], overlaps, next_time, self._settings)
         self._give_ids(tracks[confirmed & observations.strong[rows]])
         ids = self._tracks["id"][tracks]
@@ -167,7 +168,7 @@ class Association:
         self._appearance.learn_variation(deviations)
         self._boxes_time = self._time
         reported = ids > 0
-        return Links(ids[reported], rows[reported], estimates[reported], continuous[rows[reported]])
+        return Links(ids[reported], rows[reported], estimates[reported], continuous[rows[reported]], merged)
 
     def _certain_pairs(
         self, candidates: Indices, motion: Floats, observations: Observations
@@ -248,13 +249,15 @@ class Association:
         earlier, returned = _best_pairs(evidence)
         return positions[returned], known[earlier]
 
-    def _merge(self, tracks: Indices, earlier: Indices) -> None:
-        """Let each of these tracks go on as the `earlier` track of the same person."""
+    def _merge(self, tracks: Indices, earlier: Indices) -> dict[int, int]:
+        """Let each of these tracks go on as the `earlier` track of the same person. Gives the ids that change."""
+        changes = zip(self._tracks["id"][tracks].tolist(), self._tracks["id"][earlier].tolist(), strict=True)
         for track, before in zip(tracks, earlier, strict=True):
             self._appearance.merge(track, before)
             self._tracks["id"][track] = self._tracks["id"][before]
             self._tracks["first_seen"][track] = self._tracks["first_seen"][before]
             self._tracks["state"][track] = State.TRACKED
+        return {old: new for old, new in changes if old}
 
     def _give_ids(self, tracks: Indices) -> None:
         for track in tracks:

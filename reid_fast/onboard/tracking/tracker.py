@@ -153,7 +153,7 @@ class Tracker:
                 observations.clear[links.rows].tolist(),
             )
             sightings = dict(zip(ids, found, strict=True))
-            self.views = {modality: View(frame, color, sightings)}
+            self.views = {modality: View(frame, color, sightings, links.merged)}
             namings = self._name(list(sightings.values()), modality)
             shown_scores = [None] * len(ids) if confidences is None else confidences[shown].tolist()
             steady = steadied(given[shown], links.estimates, observations, links.rows)

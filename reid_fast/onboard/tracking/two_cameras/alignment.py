@@ -17,6 +17,7 @@ from reid_fast.onboard.tracking.two_cameras.search import Hypothesis, search
 # Seconds between searches: at first, and at most after many that brought nothing new.
 _SEARCH_INTERVAL, _LONGEST_SEARCH_INTERVAL, _BACKOFF = 0.2, 1.0, 1.1
 _FIELDS_OF_VIEW = (1, 0.67, 1.5, 0.45, 2.2, 0.3, 3.3, 0.2)  # the infrared picture's width over the visible one's
+_ANY_SCALE_SECONDS = 1.0  # after a cut, in which a search tries them all. Otherwise it tries the next in turn
 _ENOUGH_SUPPORT = 0.5  # the share of the people in both fields of view who are joined
 _UNSUPPORTED_SECONDS = 0.5  # for which both cameras may see people, and none the same, before the mapping is doubted
 
@@ -67,6 +68,9 @@ class Aligner:
         self._time = self._supported = self._searched = -math.inf  # on the visible camera's clock
         self._search_interval = _SEARCH_INTERVAL
         self._fields_of_view = itertools.cycle(_FIELDS_OF_VIEW)
+        self._cuts = visible.cut, infrared.cut  # the last that were dealt with
+        self._has_changed = False  # whether the mapping may have, since a search last found it
+        self._is_any_scale = True  # whether the next search has to try them all
 
     def follow_zoom(self) -> None:
         """Move on to the latest moment that both cameras have reached."""
@@ -100,20 +104,33 @@ class Aligner:
                 in_infrared = self._infrared.without_cut_sides(infrared.boxes_at(times - self.offset))
                 self._filter.correct(seen, in_infrared[0], self._is_offset_known)
             self.offset = self._filter.offset
-            if support != 0:
+            if self._has_passed_a_cut() and not pairs:
+                self._supported = -math.inf
+            elif support != 0:
                 self._supported = self._time
             else:
                 self._mark_change(self._supported)
             self._publish(self._time - self._supported < _UNSUPPORTED_SECONDS)
-        is_settled = self.alignment and self._is_offset_known and (support or 0) >= _ENOUGH_SUPPORT
-        if is_settled:
+        is_supported = self.alignment and (support or 0) >= _ENOUGH_SUPPORT
+        if is_supported and self._is_offset_known and not self._has_changed:
             self._search_interval = _SEARCH_INTERVAL
         elif self._is_search_due():
             self._search()
 
+    def _has_passed_a_cut(self) -> bool:
+        """It is true once for each cut, as soon as the boxes that are compared are from after it."""
+        cuts = self._visible.cut, self._infrared.cut
+        time = max(cuts[0], cuts[1] + self.offset)
+        if cuts == self._cuts or self._time < time:
+            return False
+        self._cuts, self._is_any_scale = cuts, True
+        self._mark_change(time)
+        return True
+
     def _mark_change(self, time: float) -> None:
+        time = max(time, self._visible.changed)
         self._visible.changed, self._infrared.changed = time, time - self.offset
-        self._search_interval = _SEARCH_INTERVAL
+        self._has_changed, self._search_interval = True, _SEARCH_INTERVAL
 
     def _is_search_due(self) -> bool:
         cameras = self._visible, self._infrared
@@ -128,10 +145,14 @@ class Aligner:
         self._searched = self._visible.time
         self._search_interval = min(self._search_interval * _BACKOFF, _LONGEST_SEARCH_INTERVAL)
         earlier = self._filter.hypothesis() if self._filter else None
-        scale = next(self._fields_of_view) * self._visible.size[1] / self._infrared.size[1]
-        found = search(self._visible, self._infrared, self.offset, self._is_offset_known, earlier, scale)
+        fields = _FIELDS_OF_VIEW if self._is_any_scale else [next(self._fields_of_view)]
+        scales = [field * self._visible.size[1] / self._infrared.size[1] for field in fields]
+        scales = [earlier.scale, *scales] if earlier else scales
+        found = search(self._visible, self._infrared, self.offset, self._is_offset_known, earlier, scales)
+        self._is_any_scale &= self._time - self._visible.changed < _ANY_SCALE_SECONDS
         if found is None:
             return
+        self._cuts, self._has_changed, self._is_any_scale = (self._visible.cut, self._infrared.cut), False, False
         self._filter = _Filter(found.hypothesis, self._visible.size, self._infrared.size)
         self.offset, self._is_offset_known = found.hypothesis.offset, found.is_offset_known
         self._time = self._supported = common_time(self._visible, self._infrared, self.offset)

@@ -94,6 +94,18 @@ class Handover:
                 self._hold(name, known, sightings[known.track])
         self._find_again(distances)
 
+    def rename_track(self, old: int, new: int) -> None:
+        """The tracker has given a track the id of someone who has returned. Call it before `observe`."""
+        if old in self._tracks:
+            self._tracks[new] = self._tracks.pop(old)
+        for known in self._known.values():
+            if known.track == old:
+                known.track = new
+                if old in known.views:
+                    known.views[new] = known.views.pop(old)
+            elif known.track == new:  # whoever had that id has to be recognised
+                known.is_held = False
+
     def namings(self) -> dict[int, Naming]:
         """By track."""
         return {

@@ -8,9 +8,10 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+import cv2
 import numpy as np
 
-from reid_fast.core.types import Boxes, Size
+from reid_fast.core.types import Boxes, Pixels, Size
 from reid_fast.onboard.tracking.camera import Affine, grey_thumbnail
 from reid_fast.onboard.tracking.observations import Floats
 from reid_fast.onboard.tracking.results import Box, View
@@ -20,6 +21,9 @@ MAX_OFFSET = 15.0  # seconds by which the time offset may differ from the expect
 _KEPT_SECONDS = MAX_OFFSET + 4
 _PICTURE_INTERVAL = 0.09  # seconds
 _THUMBNAIL_PIXELS = 320 * 240
+# A cut is a change between two pictures, as one minus their correlation, that is far larger than the ones before it.
+_CUT_SIZE, _LEAST_CUT, _CUT_FACTOR, _CHANGES_AVERAGED = (80, 60), 0.15, 3, 3
+_BLANK = 2.0  # the standard deviation of a picture that shows nothing, as in darkness
 _OVERHANG = 0.04  # seconds before a tracklet's first box and after its last, for which those still hold
 _BORDER = 2  # pixels from the frame's side within which a person may be cut off
 
@@ -53,6 +57,8 @@ class History:
         self.time = -math.inf  # of the last frame on which the detector ran
         self.size: Size = (0, 0)
         self.changed = -math.inf  # when the mapping last did. A search leaves out what came before
+        self.cut = -math.inf  # when the picture last jumped, as it does at a step of a digital zoom
+        self._usual_change = 0.0
         self.latest: dict[int, Tracklet] = {}  # by track id
         self._tracklets: list[Tracklet] = []
         self._pictures: deque[tuple[float, Picture]] = deque()
@@ -106,9 +112,20 @@ class History:
         if is_due and isinstance(view.pixels, np.ndarray):
             scale = min(math.sqrt(_THUMBNAIL_PIXELS / math.prod(self.size)), 1)
             people = np.array([sighting.box for sighting in view.sightings.values()]).reshape(-1, 4)
-            self._pictures.append((self.time, Picture(grey_thumbnail(view.pixels, scale), self.size, people)))
+            thumbnail = grey_thumbnail(view.pixels, scale)
+            if self._pictures:
+                self._notice_cut(self._pictures[-1][1].thumbnail, thumbnail)
+            self._pictures.append((self.time, Picture(thumbnail, self.size, people)))
         while self._pictures and self._pictures[0][0] < self.time - _KEPT_SECONDS:
             self._pictures.popleft()
+
+    def _notice_cut(self, before: Pixels, after: Pixels) -> None:
+        first, second = (cv2.resize(picture, _CUT_SIZE, interpolation=cv2.INTER_AREA) for picture in (before, after))
+        if min(first.std(), second.std()) > _BLANK:
+            change = 1 - float(np.corrcoef(first.ravel(), second.ravel())[0, 1])
+            if change > _LEAST_CUT + _CUT_FACTOR * self._usual_change:
+                self.cut = self.time
+            self._usual_change += (change - self._usual_change) / _CHANGES_AVERAGED
 
 
 def boxes_of(tracklets: Sequence[Tracklet], times: Iterable[float]) -> Boxes:

@@ -120,13 +120,16 @@ class People:
                 del self._partners[partner]
             del seen[track], self._ids[forgotten]
 
-    def join(self, first: CameraTrack, second: CameraTrack) -> None:
-        """The two take the older of their ids. An earlier partner of either gets a new one."""
-        if self._partners.get(first) != second and first in self._ids and second in self._ids:
-            self.part(first)
-            self.part(second)
-            self._partners.update({first: second, second: first})
-            self._ids[first] = self._ids[second] = min(self._ids[first], self._ids[second])
+    def join(self, first: CameraTrack, second: CameraTrack) -> dict[int, int]:
+        """The two take the older of their ids, and an earlier partner of either a new one. Gives the id's change."""
+        if self._partners.get(first) == second or first not in self._ids or second not in self._ids:
+            return {}
+        self.part(first)
+        self.part(second)
+        self._partners.update({first: second, second: first})
+        older, younger = sorted([self._ids[first], self._ids[second]])
+        self._ids[first] = self._ids[second] = older
+        return {younger: older}
 
     def part(self, keeper: CameraTrack) -> None:
         """The `keeper` keeps the id, and its partner gets a new one."""

@@ -17,6 +17,7 @@ _NARROW_FIELD = 0.7  # the share of the canvas that the picture with the narrowe
 _MAX_SHIFT = 0.25  # between the two centres, as a share of the canvas
 _SCALES = np.geomspace(0.82, 1.22, 11)  # as factors on the expected scale
 _SURROUNDINGS = (9, 9)  # pixels, whose mean direction is taken away: that a scene is full of horizontals says nothing
+_EDGE_WIDTH = 3  # pixels, over which blur spreads the outline of a person or of the frame
 _FAINT_EDGE = 8.0  # a gradient below this is noise, as Sobel's filter gives it for 8 bits
 _SIGNIFICANT = 7.0  # standard deviations by which the best shift has to stand out from all the others
 
@@ -73,12 +74,12 @@ def _edge_spectrum(picture: Picture, zoom: float) -> Pixels:
 
     used = np.zeros(_CANVAS, np.float32)
     whole_frame = np.array([[0, 0, *picture.size[::-1]]])
-    for boxes, margin, value in ((whole_frame, -2, 1), (picture.people, 2, 0)):
+    for boxes, margin, value in ((whole_frame, -_EDGE_WIDTH, 1), (picture.people, _EDGE_WIDTH, 0)):
         corners = zoom * boxes + np.tile(offset, 2) + margin * np.array([-1, -1, 1, 1])
         for x1, y1, x2, y2 in np.rint(corners).astype(int).clip(0):
             used[y1:y2, x1:x2] = value
 
     # Doubling a gradient's angle makes it equal to its opposite. Strong and weak edges count alike.
-    weight = 1 / (across**2 + down**2 + _FAINT_EDGE**2)
+    weight = used / (across**2 + down**2 + _FAINT_EDGE**2)
     directions = [(across**2 - down**2) * weight, 2 * across * down * weight]
     return cv2.dft(cv2.merge([(part - cv2.blur(part, _SURROUNDINGS)) * used for part in directions]))

@@ -7,6 +7,7 @@ took. It also has to be clearly better than every hypothesis that would join peo
 Evidence is the logarithm of a likelihood ratio, against the two cameras showing different people.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +64,12 @@ class _Hypotheses(NamedTuple):
 
 
 def search(
-    visible: History, infrared: History, offset: float, is_offset_known: bool, earlier: Hypothesis | None, scale: float
+    visible: History,
+    infrared: History,
+    offset: float,
+    is_offset_known: bool,
+    earlier: Hypothesis | None,
+    scales: Sequence[float],
 ) -> Found | None:
     """The hypothesis that can be trusted, if there is one.
 
@@ -73,7 +79,7 @@ def search(
         offset: The one to expect.
         is_offset_known: Whether it was found before.
         earlier: The last hypothesis that was trusted.
-        scale: One more to try on the pictures, as those that people suggest may all be wrong.
+        scales: More to try on the pictures, as those that people suggest may all be wrong.
     """
     pairs = _Pairs(visible, infrared, offset)
     if not pairs.seconds.any():
@@ -83,7 +89,8 @@ def search(
     suggested = pairs.refined(pairs.seeds(priors))
     likeliest = int((pairs.total(suggested) + priors[suggested.lags]).argmax())
 
-    attempts = [(pairs.offsets[suggested.lags[likeliest]], suggested.scales[likeliest]), (offset, scale)]
+    attempts = [(pairs.offsets[suggested.lags[likeliest]], suggested.scales[likeliest])]
+    attempts += [(offset, scale) for scale in scales]
     registered = next(filter(None, (_from_pictures(visible, infrared, *attempt) for attempt in attempts)), None)
     confirmed = registered or earlier
     hypotheses = _with_every_offset(suggested, confirmed, len(pairs.offsets)) if confirmed else suggested
@@ -94,12 +101,13 @@ def search(
     best = int(odds.argmax())
     rivals = pairs.joins_others(hypotheses, best)
     if evidence[best] < 0 or odds[rivals].max(initial=-np.inf) > odds[best] - _MARGIN:
-        return None
+        are_pictures_enough = registered and is_offset_known and abs(registered.offset - offset) <= _OTHER_OFFSET
+        return Found(registered._replace(offset=offset), True) if registered and are_pictures_enough else None
 
     # The evidence so far depends on how many people each offset's window happens to hold. Only motion tells offsets apart.
     misfits, offsets = np.where(rivals, np.inf, pairs.misfits(hypotheses, best)), pairs.offsets[hypotheses.lags]
     is_alike = is_suggested == is_suggested[best]
-    chosen = int(np.where(is_alike, priors[hypotheses.lags] - misfits, -np.inf).argmax())
+    chosen = int(np.where(is_alike & (misfits < _MARGIN), priors[hypotheses.lags] - misfits, -np.inf).argmax())
     found = Hypothesis(float(offsets[chosen]), float(hypotheses.scales[chosen]), hypotheses.shifts[chosen, :2])
     if is_offset_known and abs(found.offset - offset) <= _OTHER_OFFSET:
         return Found(found, True)

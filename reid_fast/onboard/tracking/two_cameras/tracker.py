@@ -39,6 +39,7 @@ class _Camera:
         self.history = History()
         self.handover = Handover(tracker.namer, modality, memory) if tracker.namer else None
         self.tracks: dict[int, Track] = {}  # by id. There are none once the camera has stopped
+        self.merged: dict[int, int] = {}  # the people's ids that its last frame changed, as in `View`
         self.is_running = False
         self.time: float | None = None  # of its last frame
         self.interval = 0.0  # between its last two frames
@@ -110,11 +111,11 @@ class TwoCameraTracker:
 
     def view_of(self, modality: Modality) -> View:
         """That camera's last frame, with its sightings under the ids that the people have now."""
-        view = self._cameras[modality].tracker.views[modality]
+        camera = self._cameras[modality]
+        view = camera.tracker.views[modality]
         ids = {track: self._people.id_of(CameraTrack(modality, track)) for track in view.sightings}
-        return view._replace(
-            sightings={ids[key]: seen._replace(track=ids[key]) for key, seen in view.sightings.items()}
-        )
+        sightings = {ids[track]: sighting._replace(track=ids[track]) for track, sighting in view.sightings.items()}
+        return view._replace(sightings=sightings, merged=camera.merged)
 
     @one_blas_thread()
     def update(
@@ -146,7 +147,7 @@ class TwoCameraTracker:
         camera.tracker.stopwatch = self.stopwatch  # one table of stages for both cameras
         tracks = camera.tracker.update(frame, boxes, modality, time, scores, color, camera_motion)
         self._take_in(modality, tracks, has_boxes=boxes is not None)
-        self._compare_cameras()
+        self._compare_cameras(camera)
         if self.alignment is None:
             for visible, infrared in self._pairs_in_view():
                 self._part(visible, infrared)
@@ -166,6 +167,15 @@ class TwoCameraTracker:
         camera.tracks, camera.is_running, camera.silent_since = {track.id: track for track in tracks}, True, None
         camera.history.add(time, view, camera.tracker.last_motion, has_boxes)
         self._people.see(modality, list(camera.tracks), time)
+        camera.merged = {}
+        for old, new in view.merged.items():
+            if (
+                self._people.partner_of(CameraTrack(modality, old)) is None
+            ):  # or else the id lives on in the other camera
+                ended, kept = (self._people.id_of(CameraTrack(modality, track)) for track in (old, new))
+                camera.merged[ended] = kept
+            if camera.handover:
+                camera.handover.rename_track(old, new)
         if camera.handover:
             camera.handover.observe(view.sightings if has_boxes else None, time)
         if other.silent_since is None:
@@ -173,7 +183,7 @@ class TwoCameraTracker:
         if time - other.silent_since > max(_SILENCE, _MISSED_FRAMES * other.interval):
             other.tracks, other.is_running = {}, False
 
-    def _compare_cameras(self) -> None:
+    def _compare_cameras(self, updated: _Camera) -> None:
         time = common_time(*self._histories, self._aligner.offset)
         if not math.isfinite(time) or abs(time - self._compared) < _COMPARISON_INTERVAL:
             return
@@ -192,7 +202,7 @@ class TwoCameraTracker:
                     CameraTrack("visible", tracklets[0].track),
                     CameraTrack("infrared", tracklets[1].track),
                 )
-                self._people.join(visible, infrared)
+                updated.merged |= self._people.join(visible, infrared)
                 self._hand_over(visible, infrared)
                 self._hand_over(infrared, visible)
         self._aligner.correct(comparison.certain, comparison.support)
