@@ -18,6 +18,7 @@ from reid_fast.onboard.tracking.two_cameras.search import Hypothesis, search
 _SEARCH_INTERVAL, _LONGEST_SEARCH_INTERVAL, _BACKOFF = 0.2, 1.0, 1.1
 _FIELDS_OF_VIEW = (1, 0.67, 1.5, 0.45, 2.2, 0.3, 3.3, 0.2)  # the infrared picture's width over the visible one's
 _ANY_SCALE_SECONDS = 1.0  # after a cut, in which a search tries them all. Otherwise it tries the next in turn
+_SAME_OFFSET = 0.15  # seconds
 _ENOUGH_SUPPORT = 0.5  # the share of the people in both fields of view who are joined
 _UNSUPPORTED_SECONDS = 0.5  # for which both cameras may see people, and none the same, before the mapping is doubted
 
@@ -104,7 +105,7 @@ class Aligner:
                 in_infrared = self._infrared.without_cut_sides(infrared.boxes_at(times - self.offset))
                 self._filter.correct(seen, in_infrared[0], self._is_offset_known)
             self.offset = self._filter.offset
-            if self._has_passed_a_cut() and not pairs:
+            if self._has_passed_a_cut():  # someone near the centre of a zoom fits the old mapping too
                 self._supported = -math.inf
             elif support != 0:
                 self._supported = self._time
@@ -115,7 +116,7 @@ class Aligner:
         if is_supported and self._is_offset_known and not self._has_changed:
             self._search_interval = _SEARCH_INTERVAL
         elif self._is_search_due():
-            self._search()
+            self._search(is_working=bool(is_supported) and not self._has_changed)
 
     def _has_passed_a_cut(self) -> bool:
         """It is true once for each cut, as soon as the boxes that are compared are from after it."""
@@ -141,7 +142,8 @@ class Aligner:
             self._search_interval = _SEARCH_INTERVAL
         return may_succeed and self._visible.time - self._searched >= self._search_interval
 
-    def _search(self) -> None:
+    def _search(self, is_working: bool) -> None:
+        """A mapping that `is_working` has been refined on people, and gives way only to news of the offset."""
         self._searched = self._visible.time
         self._search_interval = min(self._search_interval * _BACKOFF, _LONGEST_SEARCH_INTERVAL)
         earlier = self._filter.hypothesis() if self._filter else None
@@ -151,6 +153,8 @@ class Aligner:
         found = search(self._visible, self._infrared, self.offset, self._is_offset_known, earlier, scales)
         self._is_any_scale &= self._time - self._visible.changed < _ANY_SCALE_SECONDS
         if found is None:
+            return
+        if is_working and not found.is_offset_known and abs(found.hypothesis.offset - self.offset) < _SAME_OFFSET:
             return
         self._cuts, self._has_changed, self._is_any_scale = (self._visible.cut, self._infrared.cut), False, False
         self._filter = _Filter(found.hypothesis, self._visible.size, self._infrared.size)

@@ -15,7 +15,7 @@ from reid_fast.onboard.tracking.naming import UNCHECKED_SECONDS, Distances, Name
 from reid_fast.onboard.tracking.results import Basis, Sighting
 
 _MARGIN = 0.8  # a finder's distance, as a share of the closest bystander's, the next track's and the next name's
-# A track resumes its name after a brief break, as when its person passes behind a post, unless it looks like a stranger.
+# A track resumes its name after a brief break, as when it passes behind a post, unless it looks like a stranger.
 _BRIEF_SECONDS, _SIGHTINGS_TO_RESUME, _RESUME = 2.0, 2, 0.6  # the last is a share of the distance between strangers
 # Otherwise it has to be close to a learnt look, as a multiple of `Distances.same_view`. The track that had the name may
 # be further, as the tracker has recognised it too.
@@ -26,10 +26,11 @@ _SIGHTINGS_TO_FIND, _FIND_SAME_TRACK, _FIND_OTHER_TRACK = 3, 1.25, 0.6
 class _TrackState:
     seen: float = -math.inf
     checked: float = -math.inf  # when a sighting last fitted the look
-    is_clear: bool = False  # whether the last sighting was
+    is_continuous: bool = False  # whether the last sighting was
+    is_clear: bool = False  # likewise
     is_large: bool = False  # whether it was clear, and large enough to be recognised too
     look: Look = field(default_factory=Look)
-    is_not: set[str] = field(default_factory=set)  # the names of those who were seen beside it since its last break
+    is_not: set[str] = field(default_factory=set)  # the names of those who were seen beside it
 
 
 @dataclass
@@ -96,11 +97,13 @@ class Handover:
 
     def rename_track(self, old: int, new: int) -> None:
         """The tracker has given a track the id of someone who has returned. Call it before `observe`."""
-        if old in self._tracks:
-            self._tracks[new] = self._tracks.pop(old)
-        for known in self._known.values():
+        state = self._tracks.pop(old, _TrackState())
+        state.is_not |= self._tracks.get(new, state).is_not
+        self._tracks[new] = state
+        for name, known in self._known.items():
             if known.track == old:
                 known.track = new
+                state.is_not.discard(name)
                 if old in known.views:
                     known.views[new] = known.views.pop(old)
             elif known.track == new:  # whoever had that id has to be recognised
@@ -136,6 +139,12 @@ class Handover:
         if not is_weak and state.is_clear:
             self._learn(known)
 
+    def rule_out_others(self, name: str, track: int) -> None:
+        """The person is on this track, so no other track in view can come to be them by its look."""
+        for other in self._in_view:
+            if other != track:
+                self._tracks[other].is_not.add(name)
+
     def withdraw(self, name: str, track: int) -> None:
         """The track is someone else. It loses the name, and what was learnt from it is forgotten."""
         self._tracks[track].is_not.add(name)
@@ -147,7 +156,8 @@ class Handover:
         """Add a sighting to its track's look, or break the track if it may show someone else from here on."""
         assert sighting.vector is not None
         state = self._tracks.get(sighting.track) or self._tracks.setdefault(sighting.track, _TrackState())
-        state.seen, state.is_clear = self._time, flaw_of(sighting, 0) is None
+        state.seen, state.is_continuous = self._time, sighting.continuous
+        state.is_clear = flaw_of(sighting, 0) is None
         state.is_large = flaw_of(sighting, self._namer.min_height(self._modality)) is None
         state.look.check(sighting.vector, state.is_clear and sighting.continuous, distances.strangers)
         if not sighting.continuous or state.look.is_broken:
@@ -155,7 +165,6 @@ class Handover:
                 if known.is_held and known.track == sighting.track:
                     known.is_held, known.look_at_break = False, state.look.vector
             state.look.restart()
-            state.is_not.clear()
         if not state.look.misfits:
             state.checked = self._time
             if state.is_clear:
@@ -168,9 +177,7 @@ class Handover:
             known.is_held, known.look_at_break = False, None  # it has slid over to someone who was seen beside them
             return
         known.named = self._time
-        for other in self._in_view:
-            if other != known.track:
-                self._tracks[other].is_not.add(name)
+        self.rule_out_others(name, known.track)
         if known.basis == "handover" and sighting.clear and not look.misfits:
             self._learn(known)
 
@@ -207,6 +214,7 @@ class Handover:
         if not state.is_large or state.look.misfits:
             return False
         if known.is_brief_break(track, self._time):
-            return state.look.sightings >= _SIGHTINGS_TO_RESUME and distance < _RESUME * distances.strangers
+            needed = 1 if state.is_continuous else _SIGHTINGS_TO_RESUME
+            return state.look.sightings >= needed and distance < _RESUME * distances.strangers
         limit = distances.same_view * (_FIND_SAME_TRACK if track == known.track else _FIND_OTHER_TRACK)
         return known.basis != "cross-modal match" and state.look.sightings >= _SIGHTINGS_TO_FIND and distance < limit

@@ -50,14 +50,22 @@ def register(visible: Picture, infrared: Picture, expected_scale: float) -> Regi
         product = cv2.mulSpectrums(visible_spectrum, _edge_spectrum(infrared, zoom * scale), 0, conjB=True)
         correlation = cv2.idft(product)[..., 0][np.ix_(rows, columns)]
         row, column = np.unravel_index(correlation.argmax(), correlation.shape)
-        shift = _centre(visible.size) - scale * _centre(infrared.size) + np.array([columns[column], rows[row]]) / zoom
+        between_centres = np.array([_peak(correlation[row]), _peak(correlation[:, column])]) - reach[::-1]
+        shift = _centre(visible.size) - scale * _centre(infrared.size) + between_centres / zoom
         return Registration(scale, shift, float(correlation.max() / (correlation.std() + 1e-9)))
 
-    best = max(map(best_shift, expected_scale * _SCALES), key=lambda found: found.significance)
-    half_step = np.sqrt(_SCALES[1] / _SCALES[0])
-    closer = [best, best_shift(best.scale * half_step), best_shift(best.scale / half_step)]
-    best = max(closer, key=lambda found: found.significance)
+    significances = np.array([best_shift(scale).significance for scale in expected_scale * _SCALES])
+    best = best_shift(expected_scale * float(np.interp(_peak(significances), range(len(_SCALES)), _SCALES)))
     return best if best.significance >= _SIGNIFICANT else None
+
+
+def _peak(values: Floats) -> float:
+    """The place of the highest value, between two samples by a parabola through its neighbours."""
+    place = int(values.argmax())
+    if place in (0, len(values) - 1):
+        return place
+    before, highest, after = values[place - 1 : place + 2]
+    return place + float((after - before) / (2 * (2 * highest - before - after)))
 
 
 def _centre(size: Size) -> Floats:

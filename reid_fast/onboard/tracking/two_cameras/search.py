@@ -35,7 +35,9 @@ _NEEDED = 16.0  # by a hypothesis that rests on people alone
 _NEEDED_IF_CONFIRMED = 2.5  # by one that the pictures' edges, or the mapping that held before, confirm
 _MARGIN = 2.0  # over a rival
 _OTHER_PLACE, _OTHER_OFFSET = 0.2, 0.3  # what makes a rival: a share of a person's height, and seconds
-_OFFSET_SPREAD, _KNOWN_OFFSET_SPREAD = 1.0, 0.1  # seconds, of the prior about the expected offset
+# Among many offsets, some match by chance. So the prior falls with this power of the seconds from the expected offset,
+# and by a further step beside one that is known.
+_OFFSET_POWER, _NOT_AS_KNOWN = 2.5, -3.0
 _SECONDS_FOR_AN_OFFSET = 1.0  # that a pair has to share, so that the offsets beside it can be judged too
 _STILL = 0.02  # the share of its width by which a picture may move in a second, if its camera is at rest
 
@@ -84,8 +86,8 @@ def search(
     pairs = _Pairs(visible, infrared, offset)
     if not pairs.seconds.any():
         return None
-    spread = _KNOWN_OFFSET_SPREAD if is_offset_known else _OFFSET_SPREAD
-    priors = -np.log1p(((pairs.offsets - offset) / spread) ** 2)
+    changes = np.abs(pairs.offsets - offset)
+    priors = -_OFFSET_POWER * np.log(np.hypot(1, changes)) + _NOT_AS_KNOWN * is_offset_known * (changes > _OTHER_OFFSET)
     suggested = pairs.refined(pairs.seeds(priors))
     likeliest = int((pairs.total(suggested) + priors[suggested.lags]).argmax())
 
@@ -95,16 +97,15 @@ def search(
     confirmed = registered or earlier
     hypotheses = _with_every_offset(suggested, confirmed, len(pairs.offsets)) if confirmed else suggested
     is_suggested = np.arange(len(hypotheses.lags)) < len(suggested.lags)
-    evidence = pairs.total(hypotheses) - np.where(is_suggested, _NEEDED, _NEEDED_IF_CONFIRMED)
-    odds = evidence + priors[hypotheses.lags]
+    odds = pairs.total(hypotheses) + priors[hypotheses.lags] - np.where(is_suggested, _NEEDED, _NEEDED_IF_CONFIRMED)
 
     best = int(odds.argmax())
     rivals = pairs.joins_others(hypotheses, best)
-    if evidence[best] < 0 or odds[rivals].max(initial=-np.inf) > odds[best] - _MARGIN:
+    if odds[best] < 0 or odds[rivals].max(initial=-np.inf) > odds[best] - _MARGIN:
         are_pictures_enough = registered and is_offset_known and abs(registered.offset - offset) <= _OTHER_OFFSET
         return Found(registered._replace(offset=offset), True) if registered and are_pictures_enough else None
 
-    # The evidence so far depends on how many people each offset's window happens to hold. Only motion tells offsets apart.
+    # The odds depend on how many people each offset's window happens to hold. Only motion tells offsets apart.
     misfits, offsets = np.where(rivals, np.inf, pairs.misfits(hypotheses, best)), pairs.offsets[hypotheses.lags]
     is_alike = is_suggested == is_suggested[best]
     chosen = int(np.where(is_alike & (misfits < _MARGIN), priors[hypotheses.lags] - misfits, -np.inf).argmax())

@@ -178,6 +178,9 @@ class TwoCameraTracker:
                 camera.handover.rename_track(old, new)
         if camera.handover:
             camera.handover.observe(view.sightings if has_boxes else None, time)
+            for track in tracks:
+                if track.name and is_gallery_match(naming_of(track)):
+                    camera.handover.rule_out_others(track.name, track.id)
         if other.silent_since is None:
             other.silent_since = time
         if time - other.silent_since > max(_SILENCE, _MISSED_FRAMES * other.interval):
