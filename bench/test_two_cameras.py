@@ -1,8 +1,8 @@
-"""Two cameras on M3SVD's five test pairs: the mapping, names after the visible picture is gone, and finding people again.
+"""Two cameras on M3SVD's five test pairs: the mapping, names in the dark, and finding people again.
 
     pytest bench/test_two_cameras.py --benchmark --pairs M3SVD/Video/test --models MODELS
 
-No setting was chosen on these clips, and neither `starter` nor the thermal detector has learnt from them.
+No threshold was chosen on these clips, and neither `starter` nor the thermal detector has learnt from them.
 """
 
 import itertools

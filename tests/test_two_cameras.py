@@ -10,6 +10,7 @@ from tests.doubles import calibration
 from tests.two_cameras import INFRARED_SIZE, WIDTH, StripeModel, World, ground, portrait, walking
 
 ANN, BOB, CAT, DAN = range(4)
+TWIN = 7  # who looks like Ann
 THREE = {ANN: walking(90, 40), BOB: walking(200, 95, phase=2, pace=1.2), CAT: walking(140, 150, -35, 1, 0.9)}
 EVERYONE = range(7)
 STEP = 0.1
@@ -128,6 +129,16 @@ def test_a_zoom_is_followed(seconds):
     assert (flight.error() < 0.25, all(map(is_joined, found.values())), flight.wrong_joins) == (True, True, 0)
 
 
+def test_a_step_of_zoom_ends_the_trust_at_once_though_the_person_at_its_centre_still_fits():
+    flight = Flight(World({ANN: walking(162, 90, 4)}, scale=lambda time: 1.3 if time < 1.45 else 1.1))
+    flight.fly(1.5)
+    assert flight.tracker.alignment
+    for _ in range(10):
+        flight.fly(STEP)
+        assert flight.tracker.alignment is None or flight.error() < 0.25
+    assert flight.tracker.alignment
+
+
 @pytest.mark.parametrize(("first", "second"), [MODALITIES, MODALITIES[::-1]])
 def test_a_name_holds_when_the_camera_that_earned_it_stops(tmp_path, first, second):
     flight = Flight(World(THREE), gallery_of(tmp_path, first))
@@ -152,6 +163,15 @@ def test_a_learnt_look_finds_the_person_again_and_no_stranger_and_stays_out_of_t
 
     gallery.remove("ann")
     assert flight.fly(STEP, hidden_from={"visible": EVERYONE})[ANN].name is None
+
+
+def test_a_lookalike_who_was_seen_beside_the_person_never_gets_their_name(tmp_path):
+    gallery = gallery_of(tmp_path, cross_modal=True)
+    flight = Flight(World({**THREE, TWIN: walking(215, 40, 10)}), gallery)
+    flight.fly(1.5, hidden_from=dict.fromkeys(MODALITIES, (TWIN,)))
+    flight.fly(0.5, hidden_from={"visible": [TWIN]})
+    assert flight.fly(1, hidden_from={"visible": [*EVERYONE, TWIN], "infrared": [ANN]})[TWIN].name is None
+    assert flight.wrong_names == 0
 
 
 def test_a_wrong_join_is_undone_and_what_it_taught_is_forgotten(gallery):

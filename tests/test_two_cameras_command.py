@@ -121,7 +121,7 @@ def test_one_camera_has_events_and_a_record_too(track):
 
 
 def camera(frames, live=True, refusals=0, then=lambda: None):
-    """A source of 50 frames a second. It refuses the first attempts to open it, and calls `then` after its last frame."""
+    """50 frames a second. It refuses the first attempts to open it, and calls `then` after its last frame."""
     attempts = iter(range(refusals, -1000, -1))
 
     def read_from(_):

@@ -33,7 +33,7 @@ class StripeModel(Embedder):
 
 
 def portrait(person):
-    stripes = np.repeat(130 + 90 * PATTERNS[person], HEIGHT // 8).astype(np.uint8)
+    stripes = np.repeat(130 + 90 * PATTERNS[person % len(PATTERNS)], HEIGHT // 8).astype(np.uint8)
     return np.tile(stripes[:, None, None], (1, WIDTH, 3))
 
 
@@ -56,7 +56,7 @@ class World:
 
     people: dict  # by the number of their pattern, a function from the time to their top left corner, or to None
     ground: dict | None = field(default_factory=lambda: ground(0))  # None is featureless
-    scale: object = lambda time: 1.3  # noqa: E731  # visible pixels for each infrared one
+    scale: object = lambda time: 1.3  # visible pixels for each infrared one
     shift: tuple = (12, -6)  # of the infrared picture's centre from the visible one's
 
     def matrix(self, time):

@@ -145,6 +145,9 @@ class Handover:
             if other != track:
                 self._tracks[other].is_not.add(name)
 
+    def is_ruled_out(self, name: str, track: int) -> bool:
+        return track in self._tracks and name in self._tracks[track].is_not
+
     def withdraw(self, name: str, track: int) -> None:
         """The track is someone else. It loses the name, and what was learnt from it is forgotten."""
         self._tracks[track].is_not.add(name)

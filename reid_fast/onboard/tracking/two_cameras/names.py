@@ -31,7 +31,7 @@ def agreed_namings(people: Mapping[int, Sequence[Naming]]) -> dict[int, Naming]:
     for person in sorted(agreed, key=lambda person: (-_strength(agreed[person]), person)):
         name = agreed[person].name
         if name and holders.setdefault(name, person) != person:
-            agreed[person] = _refused(agreed[person], "ambiguous")
+            agreed[person] = refused(agreed[person], "ambiguous")
     return agreed
 
 
@@ -42,12 +42,12 @@ def _strength(naming: Naming) -> int:
 def _strongest(namings: Sequence[Naming]) -> Naming:
     best = max(namings, key=lambda naming: (_strength(naming), naming.score is not None))
     if any(other.name != best.name and _strength(other) == _strength(best) for other in namings):
-        return _refused(best, "ambiguous")
+        return refused(best, "ambiguous")
     # The camera that sees the person as they were enrolled has had a clear look, and does not agree.
     if best.basis == "cross-modal match" and namings[0].reason == "below threshold" and namings[0].nearest != best.name:
         return namings[0]
     return best
 
 
-def _refused(naming: Naming, reason: str) -> Naming:
+def refused(naming: Naming, reason: str) -> Naming:
     return naming._replace(name=None, reason=reason, basis=None)

@@ -22,7 +22,7 @@ from reid_fast.onboard.tracking.tracker import Tracker
 from reid_fast.onboard.tracking.two_cameras.alignment import Aligner, Alignment
 from reid_fast.onboard.tracking.two_cameras.handover import Handover
 from reid_fast.onboard.tracking.two_cameras.history import History, common_time
-from reid_fast.onboard.tracking.two_cameras.names import agreed_namings, is_gallery_match, naming_of
+from reid_fast.onboard.tracking.two_cameras.names import agreed_namings, is_gallery_match, naming_of, refused
 from reid_fast.onboard.tracking.two_cameras.people import CameraTrack, Comparison, People, compare
 
 _OTHER: dict[Modality, Modality] = {"visible": "infrared", "infrared": "visible"}
@@ -44,6 +44,13 @@ class _Camera:
         self.time: float | None = None  # of its last frame
         self.interval = 0.0  # between its last two frames
         self.silent_since: float | None = None  # the time of the other camera's first frame after this one's last
+
+    def naming_of(self, track: Track) -> Naming:
+        """What the gallery says of it. A cross-modal match is too weak for someone who was seen beside that person."""
+        is_weak = track.basis == "cross-modal match"
+        if is_weak and track.name and self.handover and self.handover.is_ruled_out(track.name, track.id):
+            return refused(naming_of(track), "ambiguous")
+        return naming_of(track)
 
 
 class TwoCameraTracker:
@@ -230,9 +237,9 @@ class TwoCameraTracker:
         self._people.part(max(pair, key=right_to_the_id))
 
     def _hand_over(self, giver: CameraTrack, receiver: CameraTrack) -> None:
-        track, handover = self._cameras[giver.modality].tracks.get(giver.id), self._cameras[receiver.modality].handover
-        if handover and track and track.name:
-            handover.receive(receiver.id, naming_of(track))
+        camera, handover = self._cameras[giver.modality], self._cameras[receiver.modality].handover
+        if handover and giver.id in camera.tracks and (naming := camera.naming_of(camera.tracks[giver.id])).name:
+            handover.receive(receiver.id, naming)
 
     def _withdraw_disproved(self, handed_over: dict[CameraTrack, Naming]) -> None:
         """Take back each name that the other camera now matches with someone who is elsewhere."""
@@ -270,7 +277,10 @@ class TwoCameraTracker:
                 key = CameraTrack(modality, track.id)
                 person = self._people.id_of(key)
                 people[person][modality] = track
-                namings[person] += [naming_of(track), *([handed_over[key]] if key in handed_over else [])]
+                namings[person] += [
+                    self._cameras[modality].naming_of(track),
+                    *([handed_over[key]] if key in handed_over else []),
+                ]
         agreed = agreed_namings(namings)
         return [_joined(person, people[person], agreed[person]) for person in sorted(people)]
 
