@@ -105,6 +105,12 @@ def test_people_at_rest_are_joined_and_the_offset_is_unknown():
     assert flight.tracker.alignment.time_offset is None
 
 
+def test_cameras_at_rest_are_aligned_before_anyone_comes():
+    flight = Flight(World({}))
+    flight.fly(3)
+    assert (flight.error() < 0.25, flight.tracker.alignment.time_offset) == (True, None)
+
+
 def test_an_expected_offset_reaches_clocks_that_are_far_apart():
     world, tracker = World(THREE), TwoCameraTracker(StripeModel(), expected_offset=-1000)
     for time in np.arange(0, 2.5, STEP):
@@ -119,7 +125,7 @@ def test_one_person_in_each_camera_is_not_taken_for_the_same(gallery, has_ground
     flight = Flight(World({ANN: walking(90, 40), BOB: walking(190, 120)}, ground(0) if has_ground else None), gallery)
     found = flight.fly(2, hidden_from={"visible": [BOB], "infrared": [ANN]})
     assert (found[ANN].name, found[BOB].name, flight.wrong_joins, flight.wrong_names) == ("ann", None, 0, 0)
-    assert flight.tracker.alignment is None
+    assert has_ground or flight.tracker.alignment is None
 
 
 @pytest.mark.parametrize("seconds", [1.0, 1e-6], ids=["smooth", "step"])

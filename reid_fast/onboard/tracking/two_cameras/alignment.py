@@ -12,7 +12,7 @@ from reid_fast.core.types import Boxes, Size
 from reid_fast.onboard.tracking.camera import Affine
 from reid_fast.onboard.tracking.observations import Floats
 from reid_fast.onboard.tracking.two_cameras.history import History, Tracklet, common_time
-from reid_fast.onboard.tracking.two_cameras.search import Hypothesis, search
+from reid_fast.onboard.tracking.two_cameras.search import Hypothesis, search, search_pictures
 
 # Seconds between searches: at first, and at most after many that brought nothing new.
 _SEARCH_INTERVAL, _LONGEST_SEARCH_INTERVAL, _BACKOFF = 0.2, 1.0, 1.1
@@ -71,14 +71,15 @@ class Aligner:
         self._fields_of_view = itertools.cycle(_FIELDS_OF_VIEW)
         self._cuts = visible.cut, infrared.cut  # the last that were dealt with
         self._has_changed = False  # whether the mapping may have, since a search last found it
+        self._had_people = False  # to compare, at the last moment
         self._is_any_scale = True  # whether the next search has to try them all
 
     def follow_zoom(self) -> None:
         """Move on to the latest moment that both cameras have reached."""
         time = common_time(self._visible, self._infrared, self.offset)
         if self._filter and time > self._time:
-            visible_zoom, _ = self._visible.motion_between(self._time, time)
-            infrared_zoom, _ = self._infrared.motion_between(self._time - self.offset, time - self.offset)
+            visible_zoom = self._visible.zoom_between(self._time, time)
+            infrared_zoom = self._infrared.zoom_between(self._time - self.offset, time - self.offset)
             # Flying closer enlarges both pictures, and leaves the mapping as it is.
             is_zooming = abs(visible_zoom - infrared_zoom) > _LEAST_ZOOM_RATE * (time - self._time)
             if abs(visible_zoom - infrared_zoom) > _FAST_ZOOM_RATE * (time - self._time):
@@ -113,10 +114,16 @@ class Aligner:
                 self._mark_change(self._supported)
             self._publish(self._time - self._supported < _UNSUPPORTED_SECONDS)
         is_supported = self.alignment and (support or 0) >= _ENOUGH_SUPPORT
-        if is_supported and self._is_offset_known and not self._has_changed:
+        is_working, has_people = bool(is_supported) and not self._has_changed, self._has_people_to_compare()
+        if has_people and not self._had_people:
             self._search_interval = _SEARCH_INTERVAL
-        elif self._is_search_due():
-            self._search(is_working=bool(is_supported) and not self._has_changed)
+        self._had_people = has_people
+        is_current = self.alignment is not None and not self._has_changed
+        is_settled = (is_working and self._is_offset_known) if has_people else is_current
+        if is_settled:
+            self._search_interval = _SEARCH_INTERVAL
+        elif self._visible.time - self._searched >= self._search_interval:
+            self._search(is_working, has_people)
 
     def _has_passed_a_cut(self) -> bool:
         """It is true once for each cut, as soon as the boxes that are compared are from after it."""
@@ -133,25 +140,26 @@ class Aligner:
         self._visible.changed, self._infrared.changed = time, time - self.offset
         self._has_changed, self._search_interval = True, _SEARCH_INTERVAL
 
-    def _is_search_due(self) -> bool:
+    def _has_people_to_compare(self) -> bool:
         cameras = self._visible, self._infrared
         has_people = [bool(camera.tracklets_since(camera.time - _SEARCH_INTERVAL)) for camera in cameras]
         # Until the offset is known, the same person may be in the other camera's past.
-        may_succeed = all(has_people) if self._is_offset_known else any(has_people) and all(c.latest for c in cameras)
-        if not may_succeed:
-            self._search_interval = _SEARCH_INTERVAL
-        return may_succeed and self._visible.time - self._searched >= self._search_interval
+        return all(has_people) if self._is_offset_known else any(has_people) and all(c.latest for c in cameras)
 
-    def _search(self, is_working: bool) -> None:
+    def _search(self, is_working: bool, has_people: bool) -> None:
         """A mapping that `is_working` has been refined on people, and gives way only to news of the offset."""
         self._searched = self._visible.time
         self._search_interval = min(self._search_interval * _BACKOFF, _LONGEST_SEARCH_INTERVAL)
         earlier = self._filter.hypothesis() if self._filter else None
-        fields = _FIELDS_OF_VIEW if self._is_any_scale else [next(self._fields_of_view)]
+        fields = _FIELDS_OF_VIEW if self._is_any_scale and has_people else [next(self._fields_of_view)]
         scales = [field * self._visible.size[1] / self._infrared.size[1] for field in fields]
         scales = [earlier.scale, *scales] if earlier else scales
-        found = search(self._visible, self._infrared, self.offset, self._is_offset_known, earlier, scales)
-        self._is_any_scale &= self._time - self._visible.changed < _ANY_SCALE_SECONDS
+        if has_people:
+            found = search(self._visible, self._infrared, self.offset, self._is_offset_known, earlier, scales)
+        else:
+            found = search_pictures(self._visible, self._infrared, self.offset, self._is_offset_known, scales)
+        if has_people:  # without them there is no hurry, and the first to come get a search of every scale
+            self._is_any_scale &= self._time - self._visible.changed < _ANY_SCALE_SECONDS
         if found is None:
             return
         if is_working and not found.is_offset_known and abs(found.hypothesis.offset - self.offset) < _SAME_OFFSET:

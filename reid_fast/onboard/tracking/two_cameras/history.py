@@ -24,6 +24,7 @@ _THUMBNAIL_PIXELS = 320 * 240
 # A cut is a change between two pictures, as one minus their correlation, that is far larger than the ones before it.
 _CUT_SIZE, _LEAST_CUT, _CUT_FACTOR, _CHANGES_AVERAGED = (80, 60), 0.15, 3, 3
 _BLANK = 2.0  # the standard deviation of a picture that shows nothing, as in darkness
+_AT_REST = 0.02  # the share of its width by which a picture may move in a second
 _OVERHANG = 0.04  # seconds before a tracklet's first box and after its last, for which those still hold
 _BORDER = 2  # pixels from the frame's side within which a person may be cut off
 
@@ -62,7 +63,7 @@ class History:
         self.latest: dict[int, Tracklet] = {}  # by track id
         self._tracklets: list[Tracklet] = []
         self._pictures: deque[tuple[float, Picture]] = deque()
-        self._motion = np.zeros((1, 4))  # rows of a time, and the sums so far of the log of zoom, and of x and y shift
+        self._motion = np.empty((0, 4))  # rows of a time, and the sums so far of the log of zoom, and of x and y shift
 
     def add(self, time: float, view: View, camera_motion: Affine | None, has_boxes: bool) -> None:
         """Take in a frame. Of one on which the detector did not run, only the camera's motion is kept."""
@@ -87,11 +88,15 @@ class History:
         """The closest in time. Frames on the GPU leave none."""
         return min(self._pictures, key=lambda kept: abs(kept[0] - time))[1] if self._pictures else None
 
-    def motion_between(self, start: float, end: float) -> tuple[float, float]:
-        """The logarithm of the camera's zoom, and how far the picture's centre moved, as a share of its width."""
-        times, *sums = self._motion.T
-        zoom, x, y = (np.diff(np.interp([start, end], times, total))[0] for total in sums)
-        return float(zoom), math.hypot(x, y) / self.size[1]
+    def zoom_between(self, start: float, end: float) -> float:
+        """The logarithm of the factor by which the picture grew."""
+        return float(np.diff(np.interp([start, end], self._motion[:, 0], self._motion[:, 1]))[0])
+
+    def is_at_rest(self) -> bool:
+        """Whether the picture has hardly moved in the last second, of which it has to have been seen for a half."""
+        recent = self._motion[self._motion[:, 0] >= self.time - 1]
+        is_long_enough = self.time - self._motion[0, 0] >= 0.5
+        return bool(is_long_enough and math.hypot(*np.ptp(recent[:, 2:], axis=0)) < _AT_REST * self.size[1])
 
     def without_cut_sides(self, boxes: Boxes) -> Boxes:
         """With NaN for each side that lies on the frame's border, and so is not the person's."""
@@ -105,7 +110,7 @@ class History:
             step[:] = math.log(area) / 2, *(motion @ (*centre, 1) - centre)
         times = self._motion[:, 0]
         kept = self._motion[(times > time - _KEPT_SECONDS) & (times < time)]
-        self._motion = np.concatenate([kept, [(time, *(self._motion[-1, 1:] + step))]])
+        self._motion = np.concatenate([kept, [(time, *(self._motion[-1:, 1:].sum(axis=0) + step))]])
 
     def _add_picture(self, view: View) -> None:
         is_due = not self._pictures or self.time - self._pictures[-1][0] >= _PICTURE_INTERVAL

@@ -39,7 +39,6 @@ _OTHER_PLACE, _OTHER_OFFSET = 0.2, 0.3  # what makes a rival: a share of a perso
 # and by a further step beside one that is known.
 _OFFSET_POWER, _NOT_AS_KNOWN = 2.5, -3.0
 _SECONDS_FOR_AN_OFFSET = 1.0  # that a pair has to share, so that the offsets beside it can be judged too
-_STILL = 0.02  # the share of its width by which a picture may move in a second, if its camera is at rest
 
 _PairIndex = Indices | tuple[Indices, Indices, Indices]  # offsets with all their pairs, or single pairs
 
@@ -85,7 +84,7 @@ def search(
     """
     pairs = _Pairs(visible, infrared, offset)
     if not pairs.seconds.any():
-        return None
+        return search_pictures(visible, infrared, offset, is_offset_known, scales)
     changes = np.abs(pairs.offsets - offset)
     priors = -_OFFSET_POWER * np.log(np.hypot(1, changes)) + _NOT_AS_KNOWN * is_offset_known * (changes > _OTHER_OFFSET)
     suggested = pairs.refined(pairs.seeds(priors))
@@ -114,10 +113,19 @@ def search(
         return Found(found, True)
 
     # A moving camera's pictures also match at a wrong offset, with another shift. So they do not vouch for the offset.
-    is_moving = visible.motion_between(visible.time - 1, visible.time)[1] > _STILL
-    is_plausible = (is_alike | is_moving) & (misfits < misfits[chosen] + _MARGIN)
+    is_plausible = (is_alike | (not visible.is_at_rest())) & (misfits < misfits[chosen] + _MARGIN)
     stands_out = (np.abs(offsets[is_plausible] - found.offset) <= _OTHER_OFFSET).all()
     return Found(found, bool(stands_out and pairs.seconds[hypotheses.lags[chosen]].max() >= _SECONDS_FOR_AN_OFFSET))
+
+
+def search_pictures(
+    visible: History, infrared: History, offset: float, is_offset_known: bool, scales: Sequence[float]
+) -> Found | None:
+    """As `search`, without people. It takes a known offset, or cameras at rest, whose pictures match at any offset."""
+    if not (is_offset_known or (visible.is_at_rest() and infrared.is_at_rest())):
+        return None
+    registered = next(filter(None, (_from_pictures(visible, infrared, offset, scale) for scale in scales)), None)
+    return Found(registered, is_offset_known) if registered else None
 
 
 def _from_pictures(visible: History, infrared: History, offset: float, scale: float) -> Hypothesis | None:
