@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from reid_fast import Gallery, ReidError, TwoCameraTracker
+from reid_fast import Gallery, ReidError, TrackerSettings, TwoCameraTracker
 from reid_fast.core.types import MODALITIES
 from reid_fast.onboard.tracking.two_cameras.registration import Picture, register
 from tests.doubles import calibration
@@ -218,6 +218,14 @@ def test_cameras_of_different_rates_and_a_slow_detector(gallery):
     assert sorted(str(track.basis) for track in tracks) == ["None", "None", "handover"]
 
 
+def test_a_guess_at_a_hidden_persons_place_is_left_out_where_the_other_camera_sees_them():
+    passing = {ANN: lambda time: (110 + 20 * time, 60), BOB: lambda time: (190 - 20 * time, 64), CAT: THREE[CAT]}
+    flight = Flight(World(passing), settings=TrackerSettings(report_hidden=True))
+    flight.fly(1.8)
+    ann = flight.fly(0.2, hidden_from={"visible": [ANN]})[ANN]
+    assert (ann.box, ann.predicted, len(flight.tracks)) == (None, False, 3)
+
+
 def test_a_join_says_which_id_ended_and_reset_forgets_all():
     world, tracker, merged = World({ANN: THREE[ANN]}), TwoCameraTracker(StripeModel()), {}
     for time in np.arange(0, 1.2, STEP):
@@ -230,6 +238,26 @@ def test_a_join_says_which_id_ended_and_reset_forgets_all():
         None,
         None,
     )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 12))])
+def test_whatever_comes_an_id_and_a_name_are_on_one_track_and_joins_need_a_mapping(gallery, seed):
+    rng, world, time = np.random.default_rng(seed), World(THREE), 0.0
+    settings = TrackerSettings(memory=rng.choice([0, 2, 120]), max_gap=rng.choice([0, 5]), report_hidden=True)
+    tracker = TwoCameraTracker(gallery.model, gallery, settings)
+    for _ in range(120):
+        time += rng.choice([0, 0.05, 3, 30], p=[0.1, 0.86, 0.03, 0.01])
+        modality = MODALITIES[rng.integers(2)]
+        frame, boxes, _ = world.film(modality, time, unseen=np.flatnonzero(rng.random(3) < 0.1))
+        stray = np.sort(rng.uniform(-50, 350, (rng.poisson(0.2), 2, 2)), axis=1).reshape(-1, 4)
+        frame = frame[:: rng.integers(2, 200), :: rng.integers(2, 200)] if rng.random() < 0.02 else frame
+        tracks = tracker.update(frame, None if rng.random() < 0.1 else np.vstack([boxes, stray]), modality, time)
+        ids, names = [track.id for track in tracks], [track.name for track in tracks if track.name]
+        assert (len(set(ids)), len(set(names))) == (len(ids), len(names))
+        assert all(track.box or track.infrared_box for track in tracks)
+        assert all((track.name is None) == (track.basis is None) for track in tracks)
+        assert tracker.alignment or not any(map(is_joined, tracks))
 
 
 def test_mistakes_are_refused_with_a_remedy():

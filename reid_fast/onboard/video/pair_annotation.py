@@ -11,6 +11,8 @@ from reid_fast.onboard.tracking.results import Track, in_infrared
 from reid_fast.onboard.tracking.two_cameras.alignment import Alignment
 from reid_fast.onboard.video.annotation import Annotator
 
+_LIKELY_VISIBLE_HEIGHT = 720
+
 
 class PairAnnotator:
     """Draws one pair of videos. The first pictures set the size: the lower is enlarged to the other's height."""
@@ -53,6 +55,8 @@ def _panel_sizes(pictures: Mapping[Modality, Pixels]) -> dict[Modality, Size]:
     """A camera that has not started gets as much room as the other."""
     shapes = {modality: pictures.get(modality, next(iter(pictures.values()))).shape for modality in MODALITIES}
     height = max(shape[0] for shape in shapes.values())
+    if "visible" not in pictures:
+        height = max(height, _LIKELY_VISIBLE_HEIGHT)
     return {modality: (height, round(shape[1] * height / shape[0])) for modality, shape in shapes.items()}
 
 

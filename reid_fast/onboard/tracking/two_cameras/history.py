@@ -84,6 +84,10 @@ class History:
     def tracklets_since(self, time: float) -> list[Tracklet]:
         return [tracklet for tracklet in self._tracklets if tracklet.times[-1] >= time]
 
+    def is_unbroken(self, tracklet: Tracklet) -> bool:
+        """Whether it is still its track's latest."""
+        return self.latest.get(tracklet.track) is tracklet
+
     def picture_at(self, time: float) -> Picture | None:
         """The closest in time. Frames on the GPU leave none."""
         return min(self._pictures, key=lambda kept: abs(kept[0] - time))[1] if self._pictures else None

@@ -5,7 +5,6 @@ from collections import defaultdict
 from numbers import Real
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
@@ -20,37 +19,13 @@ from reid_fast.onboard.tracking.results import Track, View
 from reid_fast.onboard.tracking.settings import TrackerSettings
 from reid_fast.onboard.tracking.tracker import Tracker
 from reid_fast.onboard.tracking.two_cameras.alignment import Aligner, Alignment
-from reid_fast.onboard.tracking.two_cameras.handover import Handover
-from reid_fast.onboard.tracking.two_cameras.history import History, common_time
-from reid_fast.onboard.tracking.two_cameras.names import agreed_namings, is_gallery_match, naming_of, refused
+from reid_fast.onboard.tracking.two_cameras.history import common_time
+from reid_fast.onboard.tracking.two_cameras.names import agreed_namings, is_gallery_match, naming_of
 from reid_fast.onboard.tracking.two_cameras.people import CameraTrack, Comparison, People, compare
+from reid_fast.onboard.tracking.two_cameras.tracked_camera import TrackedCamera
 
 _OTHER: dict[Modality, Modality] = {"visible": "infrared", "infrared": "visible"}
 _COMPARISON_INTERVAL = 0.06  # seconds
-_SILENCE, _MISSED_FRAMES = 0.5, 3  # a camera has stopped once it has missed both so many seconds and so many frames
-_FROZEN_SECONDS = 0.5  # for which a box stays the very same only if its picture is frozen
-
-
-class _Camera:
-    """One camera's own tracker, and what it last gave."""
-
-    def __init__(self, tracker: Tracker, modality: Modality, memory: float) -> None:
-        self.tracker = tracker
-        self.history = History()
-        self.handover = Handover(tracker.namer, modality, memory) if tracker.namer else None
-        self.tracks: dict[int, Track] = {}  # by id. There are none once the camera has stopped
-        self.merged: dict[int, int] = {}  # the people's ids that its last frame changed, as in `View`
-        self.is_running = False
-        self.time: float | None = None  # of its last frame
-        self.interval = 0.0  # between its last two frames
-        self.silent_since: float | None = None  # the time of the other camera's first frame after this one's last
-
-    def naming_of(self, track: Track) -> Naming:
-        """What the gallery says of it. A cross-modal match is too weak for someone who was seen beside that person."""
-        is_weak = track.basis == "cross-modal match"
-        if is_weak and track.name and self.handover and self.handover.is_ruled_out(track.name, track.id):
-            return refused(naming_of(track), "ambiguous")
-        return naming_of(track)
 
 
 class TwoCameraTracker:
@@ -89,14 +64,13 @@ class TwoCameraTracker:
 
     def reset(self) -> None:
         """Forget everyone, what was learnt of them and the alignment, as before another pair of videos."""
-        memory = max(self.settings.memory, self.settings.max_gap)
         self._cameras = {
-            modality: _Camera(Tracker(self.model, self.gallery, settings=self.settings), modality, self.settings.memory)
+            modality: TrackedCamera(Tracker(self.model, self.gallery, settings=self.settings), modality)
             for modality in MODALITIES
         }
         self._histories = self._cameras["visible"].history, self._cameras["infrared"].history
         self._aligner = Aligner(*self._histories, self._expected_offset)
-        self._people = People(memory + 1)
+        self._people = People(max(self.settings.memory, self.settings.max_gap) + 1)  # outlasts the cameras' tracks
         self._compared = -math.inf  # when the two cameras last were
         self._apart: set[tuple[int, int]] = set()  # the visible and infrared tracks that were then two people
         self.stopwatch = Stopwatch()
@@ -153,7 +127,9 @@ class TwoCameraTracker:
         camera = self._cameras[modality]
         camera.tracker.stopwatch = self.stopwatch  # one table of stages for both cameras
         tracks = camera.tracker.update(frame, boxes, modality, time, scores, color, camera_motion)
-        self._take_in(modality, tracks, has_boxes=boxes is not None)
+        camera.take_in(tracks, has_boxes=boxes is not None)
+        self._cameras[_OTHER[modality]].wait(camera.tracker.time)
+        self._give_ids(modality)
         self._compare_cameras(camera)
         if self.alignment is None:
             for visible, infrared in self._pairs_in_view():
@@ -164,36 +140,18 @@ class TwoCameraTracker:
         self.stopwatch.end_frame()
         return joined
 
-    def _take_in(self, modality: Modality, tracks: list[Track], has_boxes: bool) -> None:
-        camera, other = self._cameras[modality], self._cameras[_OTHER[modality]]
-        time, view = camera.tracker.time, camera.tracker.views[modality]
-        is_after_outage = camera.interval and not camera.is_running  # which says nothing of the frame rate
-        if camera.time is not None and not is_after_outage:
-            camera.interval = time - camera.time
-        camera.time = time
-        camera.tracks, camera.is_running, camera.silent_since = {track.id: track for track in tracks}, True, None
-        camera.history.add(time, view, camera.tracker.last_motion, has_boxes)
-        self._people.see(modality, list(camera.tracks), time)
+    def _give_ids(self, modality: Modality) -> None:
+        """To the people in the frame that this camera has just been given."""
+        camera = self._cameras[modality]
+        self._people.see(modality, list(camera.tracks), camera.tracker.time)
         camera.merged = {}
-        for old, new in view.merged.items():
-            if (
-                self._people.partner_of(CameraTrack(modality, old)) is None
-            ):  # or else the id lives on in the other camera
-                ended, kept = (self._people.id_of(CameraTrack(modality, track)) for track in (old, new))
-                camera.merged[ended] = kept
-            if camera.handover:
-                camera.handover.rename_track(old, new)
-        if camera.handover:
-            camera.handover.observe(view.sightings if has_boxes else None, time)
-            for track in tracks:
-                if track.name and is_gallery_match(naming_of(track)):
-                    camera.handover.rule_out_others(track.name, track.id)
-        if other.silent_since is None:
-            other.silent_since = time
-        if time - other.silent_since > max(_SILENCE, _MISSED_FRAMES * other.interval):
-            other.tracks, other.is_running = {}, False
+        for old, new in camera.tracker.views[modality].merged.items():
+            ended, kept = CameraTrack(modality, old), CameraTrack(modality, new)
+            lives_on_in_other_camera = self._people.partner_of(ended) is not None
+            if not lives_on_in_other_camera:
+                camera.merged[self._people.id_of(ended)] = self._people.id_of(kept)
 
-    def _compare_cameras(self, updated: _Camera) -> None:
+    def _compare_cameras(self, updated: TrackedCamera) -> None:
         time = common_time(*self._histories, self._aligner.offset)
         if not math.isfinite(time) or abs(time - self._compared) < _COMPARISON_INTERVAL:
             return
@@ -205,13 +163,10 @@ class TwoCameraTracker:
         for visible, infrared in self._pairs_in_view():
             if (visible.id, infrared.id) in comparison.apart:
                 self._part(visible, infrared)
-        for tracklets in comparison.certain:
-            is_unbroken = [h.latest.get(t.track) is t for h, t in zip(self._histories, tracklets, strict=True)]
-            if all(is_unbroken):
-                visible, infrared = (
-                    CameraTrack("visible", tracklets[0].track),
-                    CameraTrack("infrared", tracklets[1].track),
-                )
+        for first, second in comparison.certain:
+            # The camera that is ahead may know by now that the track went on to someone else.
+            if self._histories[0].is_unbroken(first) and self._histories[1].is_unbroken(second):
+                visible, infrared = CameraTrack("visible", first.track), CameraTrack("infrared", second.track)
                 updated.merged |= self._people.join(visible, infrared)
                 self._hand_over(visible, infrared)
                 self._hand_over(infrared, visible)
@@ -247,7 +202,7 @@ class TwoCameraTracker:
             matches = {track.name: track.id for track in camera.tracks.values() if is_gallery_match(naming_of(track))}
             for holder, naming in list(handed_over.items()):
                 matched = matches.get(naming.name)
-                if matched is None or holder == (modality, matched) or self._is_frozen(CameraTrack(modality, matched)):
+                if matched is None or holder == (modality, matched) or camera.is_frozen(matched):
                     continue
                 pair = (matched, holder.id) if modality == "visible" else (holder.id, matched)
                 handover = self._cameras[holder.modality].handover
@@ -255,19 +210,12 @@ class TwoCameraTracker:
                     handover.withdraw(naming.name, holder.id)
                     del handed_over[holder]
 
-    def _is_frozen(self, track: CameraTrack) -> bool:
-        history = self._cameras[track.modality].history
-        if track.id not in history.latest:
-            return False
-        boxes = history.latest[track.id].boxes_at(history.time - np.linspace(0, _FROZEN_SECONDS, 5))
-        return bool((boxes == boxes[0]).all())
-
     def _joined_tracks(self) -> list[Track]:
         handed_over = {
             CameraTrack(modality, track): naming
             for modality, camera in self._cameras.items()
             for track, naming in (camera.handover.namings() if camera.handover else {}).items()
-            if track in camera.tracks and not _is_hidden(camera.tracks[track])
+            if track in camera.tracks
         }
         self._withdraw_disproved(handed_over)
         people: dict[int, dict[Modality, Track]] = defaultdict(dict)
@@ -277,12 +225,16 @@ class TwoCameraTracker:
                 key = CameraTrack(modality, track.id)
                 person = self._people.id_of(key)
                 people[person][modality] = track
-                namings[person] += [
-                    self._cameras[modality].naming_of(track),
-                    *([handed_over[key]] if key in handed_over else []),
-                ]
+                namings[person].append(self._cameras[modality].naming_of(track))
+                if key in handed_over:
+                    namings[person].append(handed_over[key])
         agreed = agreed_namings(namings)
-        return [_joined(person, people[person], agreed[person]) for person in sorted(people)]
+        return [_joined(person, self._shown(people[person]), agreed[person]) for person in sorted(people)]
+
+    def _shown(self, tracks: dict[Modality, Track]) -> dict[Modality, Track]:
+        """One camera's guess at a hidden person's place is left out where the other sees them."""
+        seen = {modality: track for modality, track in tracks.items() if track.id in self._cameras[modality].detected}
+        return seen or tracks
 
     def _by_likeness_to_the_gallery(self) -> list[Modality]:
         """The cameras, beginning with one in whose modality people are enrolled, as its scores say more."""
@@ -290,13 +242,7 @@ class TwoCameraTracker:
         return sorted(MODALITIES, key=lambda modality: bool(namer and not namer.has_enrolled(modality)))
 
 
-def _is_hidden(track: Track) -> bool:
-    return track.predicted and track.reason == "hidden"
-
-
-def _joined(person: int, tracks: dict[Modality, Track], naming: Naming) -> Track:
-    """One camera's guess at a hidden person's place is left out where the other sees them."""
-    shown = {modality: track for modality, track in tracks.items() if not _is_hidden(track)} or tracks
+def _joined(person: int, shown: dict[Modality, Track], naming: Naming) -> Track:
     joined = Track(person, None, None, predicted=all(track.predicted for track in shown.values()), **naming._asdict())
     if visible := shown.get("visible"):
         joined = joined._replace(box=visible.box, row=visible.row, confidence=visible.confidence)
