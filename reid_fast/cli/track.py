@@ -42,8 +42,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_TWO_CAMERAS = "Two cameras"
-
 
 class FrameNumbers(str, Enum):
     from_1 = "from-1"
@@ -63,7 +61,6 @@ def track(
             metavar="SOURCE",
             help="A thermal camera on the same mount as the visible SOURCE. If that shows both side by side: left or "
             "right, with a width in pixels unless it is half, as in right:640.",
-            rich_help_panel=_TWO_CAMERAS,
         ),
     ] = None,
     gallery: Annotated[Path | None, Option(help="The people to recognise.")] = None,
@@ -99,26 +96,17 @@ def track(
     fps: Annotated[float | None, Option(help="Frames a second. Default: the source's own, or else 30.")] = None,
     backend: BackendOption = BackendChoice.auto,
     infrared_detector: Annotated[
-        Path | None, Option(help="The thermal camera's. Default: the built-in one.", rich_help_panel=_TWO_CAMERAS)
+        Path | None, Option(help="The thermal camera's detector. Default: the built-in one.")
     ] = None,
-    infrared_detector_family: Annotated[
-        str | None, Option(help="As --detector-family, for that detector.", rich_help_panel=_TWO_CAMERAS)
-    ] = None,
-    infrared_person_class: Annotated[
-        int | None, Option(min=0, help="As --person-class, for that camera.", rich_help_panel=_TWO_CAMERAS)
-    ] = None,
-    infrared_detections: Annotated[
-        Path | None, Option(help="Take its boxes from this MOT file.", rich_help_panel=_TWO_CAMERAS)
-    ] = None,
-    infrared_mot: Annotated[
-        Path | None, Option(help="Write its boxes as MOT text, with the ids of --mot.", rich_help_panel=_TWO_CAMERAS)
-    ] = None,
+    infrared_detector_family: Annotated[str | None, Option(help="As --detector-family, for that detector.")] = None,
+    infrared_person_class: Annotated[int | None, Option(min=0, help="As --person-class, for that camera.")] = None,
+    infrared_detections: Annotated[Path | None, Option(help="Take its boxes from this MOT file.")] = None,
+    infrared_mot: Annotated[Path | None, Option(help="Write its boxes as MOT text, with the ids of --mot.")] = None,
     expected_offset: Annotated[
         float | None,
         Option(
             metavar="SECONDS",
             help="About how much later the thermal recording starts, if the two are over 15 seconds apart.",
-            rich_help_panel=_TWO_CAMERAS,
         ),
     ] = None,
 ) -> None:
