@@ -95,7 +95,7 @@ def mean_and_deviation(shares):
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.2])
 def test_false_matches(subject, tmp_path, record, rate):
     """The threshold comes from the validation people, and is tried on the test people."""
-    if len(subject.run.record.validation_identities) < 10:
+    if len(subject.run.metadata.validation_identities) < 10:
         pytest.skip("needs a run that held out ten people or more")
     model, samples, vectors = subject.engine("int8"), samples_of(subject.dataset.protocols), subject.vectors("int8")
     calibration, rng = (

@@ -101,11 +101,11 @@ def people_left(folder, model):
 @pytest.mark.parametrize("kind", ["run", "bundle", "run that stores no fingerprints"])
 def test_training_people_are_known_by_their_pictures_not_by_place_or_label(made, data, tmp_path, kind):
     model = made.bundle("hff", "fp16") if kind == "bundle" else made.run("hff")
-    held_out, copy = Run.open(made.run("hff")).record.validation_identities, shutil.copytree(data, tmp_path / "moved")
+    held_out, copy = Run.open(made.run("hff")).metadata.validation_identities, shutil.copytree(data, tmp_path / "moved")
     if kind.endswith("fingerprints"):
         model = shutil.copytree(model, tmp_path / "run", ignore=shutil.ignore_patterns("fingerprints.txt"))
-        record = model / "run.json"
-        record.write_text(record.read_text().replace(Run.open(model).record.data, "/gone"))
+        metadata = model / "run.json"
+        metadata.write_text(metadata.read_text().replace(Run.open(model).metadata.data, "/gone"))
     assert people_left(copy, model) == held_out
     if kind.endswith("fingerprints"):
         return

@@ -24,7 +24,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import reid_fast
-from reid_fast.core.files import read_record
+from reid_fast.core.files import read_metadata
 from reid_fast.data.dataset import Sample
 from reid_fast.data.fingerprints import fingerprints_of, training_fingerprints
 from reid_fast.data.preprocess import preprocess_crop
@@ -68,7 +68,7 @@ def test_a_stored_run_gives_the_embeddings_that_it_gave(stored, tmp_path):
 
 @each_release
 def test_a_stored_manifest_describes_the_same_network(stored):
-    assert read_record(stored / MANIFEST, Manifest, FORMAT, "").model == Run.open(stored).recipe.model
+    assert read_metadata(stored / MANIFEST, Manifest, FORMAT, "").model == Run.open(stored).recipe.model
 
 
 def unpack_bundle(name, folder):

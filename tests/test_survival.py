@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from reid_fast.formats.run import METRICS, RECORD, STATE, WEIGHTS
+from reid_fast.formats.run import METADATA, METRICS, STATE, WEIGHTS
 from tests.helpers import RECIPES, ROOT, environment, python
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -46,7 +46,7 @@ def undisturbed(data, tmp_path_factory):
 
 def test_sigkill_and_a_full_disk_lose_nothing(undisturbed, data, tmp_path):
     arguments = command(data, tmp_path)
-    assert kill_when(arguments, (tmp_path / RECORD).exists) == -9
+    assert kill_when(arguments, (tmp_path / METADATA).exists) == -9
     assert kill_when(arguments, lambda: (tmp_path / STATE).exists() and any(tmp_path.glob(f".{STATE}.*"))) == -9
 
     checkpoint = (tmp_path / STATE).read_bytes()

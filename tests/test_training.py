@@ -129,7 +129,7 @@ def test_the_log_and_the_validation_identities(run, data):
     ]
     for line in lines:
         assert line["loss"] == pytest.approx(0.5 * line["identity"] + 0.5 * line["triplet"] + line["pcl"], rel=1e-5)
-    held = Run.open(run).record.validation_identities
+    held = Run.open(run).metadata.validation_identities
     assert len(held) == 3
     assert set(held) < set(identities_of(read_dataset(data).train))
 
@@ -230,8 +230,8 @@ def test_names_that_are_not_utf8_train_resume_and_build(made, data, tmp_path, mo
         person.rename(person.with_name(person.name + os.fsdecode(b"\xe9")))
     extra = ExtraInputs(teacher=str(teacher))
     stopped = interrupt(monkeypatch, tiny_recipe("schedule.steps=4", network="edge"), people, home / "run", 3, extra)
-    assert (stopped.record.data, stopped.record.extra_inputs) == (str(people), extra)
-    assert set(stopped.record.validation_identities) < set(identities_of(read_dataset(people).train))
+    assert (stopped.metadata.data, stopped.metadata.extra_inputs) == (str(people), extra)
+    assert set(stopped.metadata.validation_identities) < set(identities_of(read_dataset(people).train))
 
     command = [sys.executable, "-m", "reid_fast.train", "--resume", "--out", stopped.folder]
     strict = environment(PYTHONIOENCODING="utf-8:strict")  # as in a locale such as en_US.UTF-8

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import staged, write_record
+from reid_fast.core.files import staged, write_metadata
 from reid_fast.core.types import Pixels
 from reid_fast.data.labelled_frames import LabelledFrames, read_labelled_frames
 from reid_fast.data.thermal import network_input
@@ -20,9 +20,9 @@ from reid_fast.formats import run as runs
 from reid_fast.formats.thermal import (
     FORMAT,
     INPUT,
+    METADATA,
     ONNX_FILE,
     RECIPE_NAME,
-    RECORD,
     SHIPPED,
     DetectorRecipe,
     DetectorRun,
@@ -67,7 +67,7 @@ def train_detector(
         logger.info(f"{name}: {len(split):,} frames with {sum(len(frame.people) for frame in split):,} people.")
     keep_freed_memory()
     with runs.exclusive(folder):
-        write_record(folder / RECORD, run)
+        write_metadata(folder / METADATA, run)
         if not (folder / runs.WEIGHTS).exists():
             fit(run, frames.train, folder)
         if not (folder / ONNX_FILE).exists():

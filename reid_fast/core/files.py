@@ -185,14 +185,14 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def write_record(path: Path, record: msgspec.Struct) -> None:
+def write_metadata(path: Path, metadata: msgspec.Struct) -> None:
     """Records go through the standard library's JSON, which unlike msgspec's keeps file names that are not UTF-8."""
     with staged(path) as draft:
-        draft.write_text(json.dumps(msgspec.to_builtins(record), indent=2) + "\n")
+        draft.write_text(json.dumps(msgspec.to_builtins(metadata), indent=2) + "\n")
 
 
-def read_record(path: Path, kind: type[T], newest_format: int, remedy: str) -> T:
-    """Read a JSON record, refusing one whose format is newer than this version knows.
+def read_metadata(path: Path, kind: type[T], newest_format: int, remedy: str) -> T:
+    """Read a JSON file of metadata, refusing one whose format is newer than this version knows.
 
     Args:
         path: The file.

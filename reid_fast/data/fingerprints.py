@@ -52,13 +52,13 @@ def training_fingerprints(model: Path, dataset: Dataset | None = None) -> set[st
         if not data_of(run).exists():
             return set()
         dataset = read_dataset(data_of(run), run.recipe.trial)
-    held_out = set(run.record.validation_identities)
+    held_out = set(run.metadata.validation_identities)
     return fingerprints_of([sample for sample in dataset.train if sample.identity not in held_out])
 
 
 def _is_data_of(run: Run, dataset: Dataset) -> bool:
     listing = [(os.path.relpath(s.path, dataset.root), s.identity, s.modality) for s in dataset.train]
-    return hashlib.sha256(json.dumps(listing).encode()).hexdigest() == run.record.data_digest
+    return hashlib.sha256(json.dumps(listing).encode()).hexdigest() == run.metadata.data_digest
 
 
 def without_training_people(samples: Sequence[Sample], dataset: Dataset, model: Path) -> list[Sample]:

@@ -9,10 +9,10 @@ from reid_fast.formats.run import Run
 
 def data_of(run: Run) -> Path:
     """The data set's path when the run started. It may have moved since."""
-    return Path(run.record.data) if run.record.data else generated_set()
+    return Path(run.metadata.data) if run.metadata.data else generated_set()
 
 
 def validation_samples(run: Run, dataset: Dataset) -> list[Sample]:
     """The images of the identities that the run held out of `dataset`, its own data."""
-    names = set(run.record.validation_identities)
+    names = set(run.metadata.validation_identities)
     return [sample for sample in dataset.train if sample.identity in names]

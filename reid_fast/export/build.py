@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import sha256, staged, write_record
+from reid_fast.core.files import sha256, staged, write_metadata
 from reid_fast.core.overwrite import check_outputs
 from reid_fast.core.types import MODALITIES, Modality
 from reid_fast.data.dataset import Dataset, Sample
@@ -170,7 +170,7 @@ def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
             checks += require_parity(emulated(bundle), probe_sets, precision)
         if backend != "cpu":
             checks += build_engine(bundle, backend, probe_sets).parity
-        write_record(draft / bundles.REPORT, Report(checks))
+        write_metadata(draft / bundles.REPORT, Report(checks))
         _refuse_to_overwrite(out, model, options)
     return checks
 
@@ -212,7 +212,7 @@ def _write(folder: Path, source: _Source, dataset: Dataset | None, options: Opti
     manifest = Manifest(
         source.format, source.config, reference.trial, reference.dimension, precision, max_batch, graphs, files
     )
-    write_record(folder / bundles.MANIFEST, manifest)
+    write_metadata(folder / bundles.MANIFEST, manifest)
     return probe_sets
 
 

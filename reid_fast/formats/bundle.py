@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import read_record, sha256
+from reid_fast.core.files import read_metadata, sha256
 from reid_fast.core.types import Modality
 from reid_fast.formats.imported import ImportedConfig
 from reid_fast.formats.networks import ModelConfig
@@ -95,7 +95,7 @@ class Bundle:
             raise ReidError(f"There is no folder {folder}. Give the folder that build wrote.")
         if not (folder / MANIFEST).is_file():
             raise ReidError(f"{folder} is damaged or not a bundle: it has no {MANIFEST}. {_REMEDY}")
-        manifest = read_record(folder / MANIFEST, Manifest, FORMAT, _REMEDY)
+        manifest = read_metadata(folder / MANIFEST, Manifest, FORMAT, _REMEDY)
         known = tuple(name for graph in manifest.graphs for name in graph.modalities)
         if modality not in (None, *known):
             raise ReidError(f"{folder} has no graph for {modality!r} images. Choose {' or '.join(known)}.")

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from reid_fast.formats.bundle import is_bundle
-from reid_fast.formats.run import RECORD
+from reid_fast.formats.run import METADATA
 
 PACKAGED = Path(__file__).parents[1] / "pretrained"
 
@@ -20,5 +20,5 @@ def find_model(name: str | os.PathLike[str]) -> Path:
     """
     folder = Path(name)
     is_bare_name = folder.parts == (folder.name,)
-    is_own_model = is_bundle(folder) or (folder / RECORD).exists()
+    is_own_model = is_bundle(folder) or (folder / METADATA).exists()
     return PACKAGED / folder if is_bare_name and not is_own_model and is_bundle(PACKAGED / folder) else folder

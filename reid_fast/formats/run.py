@@ -9,21 +9,21 @@ from pathlib import Path
 import msgspec
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import locked, read_record, staged, write_record
+from reid_fast.core.files import locked, read_metadata, staged, write_metadata
 from reid_fast.core.types import Modality
 from reid_fast.formats.recipe import Recipe
 from reid_fast.formats.recipe_files import load_recipe
 
 FORMAT = 1
 RUNS = Path("runs")
-RECORD = "run.json"
+METADATA = "run.json"
 RECIPE = "recipe.toml"
 METRICS = "metrics.jsonl"
 EVENTS = "events.out.tfevents.0"
 WEIGHTS = "weights.safetensors"
 STATE = "state.safetensors"  # the checkpoint of an unfinished run
 FINGERPRINTS = "fingerprints.txt"  # of training pictures, in a run and in its bundles
-FILES = (RECORD, RECIPE, METRICS, EVENTS, WEIGHTS, STATE, FINGERPRINTS)
+FILES = (METADATA, RECIPE, METRICS, EVENTS, WEIGHTS, STATE, FINGERPRINTS)
 
 
 class ExtraInputs(msgspec.Struct, frozen=True):
@@ -43,7 +43,7 @@ class ExtraInputs(msgspec.Struct, frozen=True):
 NO_EXTRA_INPUTS = ExtraInputs()
 
 
-class RunRecord(msgspec.Struct, frozen=True):
+class RunMetadata(msgspec.Struct, frozen=True):
     """The contents of run.json."""
 
     format: int
@@ -59,7 +59,7 @@ class Run:
     """A run's folder and settings, whether or not its training has finished."""
 
     folder: Path
-    record: RunRecord
+    metadata: RunMetadata
     recipe: Recipe
 
     @classmethod
@@ -67,16 +67,16 @@ class Run:
         """Read the run in `folder`."""
         if not folder.is_dir():
             raise ReidError(f"There is no folder {folder}. Give the folder of a run.")
-        for name in (RECORD, RECIPE):
+        for name in (METADATA, RECIPE):
             if not (folder / name).is_file():
                 raise ReidError(f"{folder} is not a whole run: it has no {name}. Give a folder that train wrote.")
-        record = read_record(folder / RECORD, RunRecord, FORMAT, "Copy the run again, or retrain.")
-        return cls(folder, record, load_recipe(folder / RECIPE))
+        metadata = read_metadata(folder / METADATA, RunMetadata, FORMAT, "Copy the run again, or retrain.")
+        return cls(folder, metadata, load_recipe(folder / RECIPE))
 
     def save(self) -> None:
         """The recipe comes last, so that a folder which has it has the rest."""
         (self.folder / RECIPE).unlink(missing_ok=True)
-        write_record(self.folder / RECORD, self.record)
+        write_metadata(self.folder / METADATA, self.metadata)
         with staged(self.folder / RECIPE) as draft:
             draft.write_bytes(msgspec.toml.encode(self.recipe))
 
@@ -93,7 +93,7 @@ class Run:
 
 def has_started(folder: Path) -> bool:
     """Whether `folder` holds a run that can be opened."""
-    return (folder / RECORD).is_file() and (folder / RECIPE).is_file()
+    return (folder / METADATA).is_file() and (folder / RECIPE).is_file()
 
 
 def new_folder(recipe_name: str) -> Path:
@@ -103,7 +103,7 @@ def new_folder(recipe_name: str) -> Path:
 
 def newest_run(finished: bool) -> Path:
     """The run under ./runs that finished last or, with `finished=False`, that started last."""
-    marks = list(RUNS.glob(f"*/{WEIGHTS if finished else RECORD}"))
+    marks = list(RUNS.glob(f"*/{WEIGHTS if finished else METADATA}"))
     if not marks:
         kind = "finished run" if finished else "run"
         raise ReidError(f"There is no {kind} under {RUNS.resolve()}. Name the run's folder, or train first.")
@@ -115,7 +115,7 @@ def refuse_to_overwrite(folder: Path) -> None:
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".")} if folder.exists() else set()
     if names & {WEIGHTS, STATE}:
         raise ReidError(f"{folder} already holds a run. Choose another --out, or continue it with --resume.")
-    is_failed_run = RECORD in names and names <= set(FILES)
+    is_failed_run = METADATA in names and names <= set(FILES)
     if names and not is_failed_run:
         raise ReidError(f"{folder} holds other files. Choose a new or empty folder for --out.")
 

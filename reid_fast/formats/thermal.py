@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import read_record
+from reid_fast.core.files import read_metadata
 from reid_fast.formats.recipe_files import parse_override
 
-FORMAT = 1  # of the run's record and of the ONNX file
+FORMAT = 1  # of the run's metadata and of the ONNX file
 RECIPE_NAME = "detector"
-RECORD = "detector.json"
+METADATA = "detector.json"
 ONNX_FILE = "detector.onnx"
 SHIPPED = Path(__file__).parents[1] / "pretrained" / "detector"
 
@@ -81,9 +81,9 @@ class DetectorRun(Struct, frozen=True):
 
     @classmethod
     def open(cls, folder: Path) -> "DetectorRun":
-        """Read the record in `folder`."""
-        return read_record(folder / RECORD, cls, FORMAT, "Train the detector again.")
+        """Read the metadata in `folder`."""
+        return read_metadata(folder / METADATA, cls, FORMAT, "Train the detector again.")
 
 
 def is_detector_run(folder: Path | None) -> bool:
-    return folder is not None and (folder / RECORD).is_file()
+    return folder is not None and (folder / METADATA).is_file()

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import cached_folder, staged, write_record
+from reid_fast.core.files import cached_folder, staged, write_metadata
 from reid_fast.formats.kernels import ABI, ARCHITECTURES, INDEX, KernelImage, KernelIndex
 
 logger = logging.getLogger(__name__)
@@ -169,7 +169,7 @@ def compile_all(folder: Path, architectures: list[int]) -> None:
                     file = f"{variant.name}.sm_{arch}.{form}"
                     (draft / file).write_bytes(content)
                     images.append(KernelImage(variant.name, entry, arch, file, threads, shared, tile))
-        write_record(draft / INDEX, KernelIndex(ABI, images))
+        write_metadata(draft / INDEX, KernelIndex(ABI, images))
 
 
 def compiled_kernels() -> Path | None:

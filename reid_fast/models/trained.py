@@ -97,7 +97,7 @@ class Trained:
                 bundle.network_config, bundle.file(WEIGHTS), bundle.modalities, bundle.manifest.trial, bundle=bundle
             )
         run = Run.open(folder)
-        return cls(run.recipe.model, run.weights, tuple(run.record.modalities), run.recipe.trial, run)
+        return cls(run.recipe.model, run.weights, tuple(run.metadata.modalities), run.recipe.trial, run)
 
     def reference(self, device: torch.device | str, modality: Modality | None = None) -> Reference:
         """Load the weights.

@@ -110,8 +110,8 @@ def _refuse_leak(earlier: Trained, recipe: Recipe, dataset: Dataset, validation:
     folder = earlier.weights.parent
     if dataset.splits > 1 and earlier.trial != recipe.trial:
         raise ReidError(f"{folder} may have been trained on this trial's test people. Add: --set trial={earlier.trial}")
-    if earlier.run and earlier.run.record.data == str(dataset.root.resolve()):
-        held_out = earlier.run.record.validation_identities
+    if earlier.run and earlier.run.metadata.data == str(dataset.root.resolve()):
+        held_out = earlier.run.metadata.validation_identities
         if set(identities_of(validation)) - set(held_out):
             share = earlier.run.recipe.validation
             raise ReidError(f"{folder} was trained on this run's validation people. Add: --set validation={share}")

@@ -28,7 +28,7 @@ from reid_fast.embedder import diverged
 from reid_fast.evaluation.protocols import evaluate
 from reid_fast.formats import run as runs
 from reid_fast.formats.recipe import Recipe
-from reid_fast.formats.run import NO_EXTRA_INPUTS, ExtraInputs, Run, RunRecord
+from reid_fast.formats.run import NO_EXTRA_INPUTS, ExtraInputs, Run, RunMetadata
 from reid_fast.models.devices import setting
 from reid_fast.models.trained import Reference
 from reid_fast.training import ranks
@@ -55,7 +55,7 @@ def train(recipe: Recipe, data: Path | None, folder: Path, extra: ExtraInputs = 
     if ranks.leads():
         runs.refuse_to_overwrite(folder)
     inputs = TrainingInputs.gather(recipe, read_dataset(data or generated_set(), recipe.trial), extra)
-    record = RunRecord(
+    metadata = RunMetadata(
         format=runs.FORMAT,
         data=str(data.resolve()) if data else None,
         data_digest=inputs.digest,
@@ -63,7 +63,7 @@ def train(recipe: Recipe, data: Path | None, folder: Path, extra: ExtraInputs = 
         validation_identities=identities_of(inputs.validation),
         extra_inputs=extra,
     )
-    run = Run(folder, record, recipe)
+    run = Run(folder, metadata, recipe)
     with explaining_out_of_memory(recipe):
         trainer = inputs.trainer()
         with _writing(folder):
@@ -84,8 +84,8 @@ def resume(run: Run, data: Path | None = None, extra: ExtraInputs = NO_EXTRA_INP
     """
     with _writing(run.folder), explaining_out_of_memory(run.recipe):
         dataset = read_dataset(data or data_of(run), run.recipe.trial)
-        inputs = TrainingInputs.gather(run.recipe, dataset, run.record.extra_inputs.moved_to(extra))
-        if inputs.digest != run.record.data_digest:
+        inputs = TrainingInputs.gather(run.recipe, dataset, run.metadata.extra_inputs.moved_to(extra))
+        if inputs.digest != run.metadata.data_digest:
             what = "The" if inputs.extra == NO_EXTRA_INPUTS else "The earlier weights, the unlabelled crops or the"
             raise ReidError(
                 f"{what} training images in {dataset.root} are not those that {run.folder} started with. "
@@ -128,7 +128,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _train_to_end(run: Run, inputs: TrainingInputs, trainer: Trainer) -> None:
-    if not ranks.all_equal((trainer.done, repr(run.recipe), run.record.data_digest)):
+    if not ranks.all_equal((trainer.done, repr(run.recipe), run.metadata.data_digest)):
         raise ReidError(
             "The processes differ in their step, recipe or data. Give every machine the same command and "
             f"images and, to resume, a copy of {run.folder}."
@@ -137,7 +137,7 @@ def _train_to_end(run: Run, inputs: TrainingInputs, trainer: Trainer) -> None:
         logger.info(
             f"Training {run.folder} on {trainer.device} in {str(trainer.dtype).removeprefix('torch.')}: "
             f"{len(trainer.sampler.labels)} images of {trainer.sampler.classes} identities, "
-            f"{len(run.record.validation_identities)} more held out, steps {trainer.done + 1} to {trainer.steps}."
+            f"{len(run.metadata.validation_identities)} more held out, steps {trainer.done + 1} to {trainer.steps}."
         )
         earlier_models = filter(None, (inputs.extra.teacher, inputs.extra.finetune))
         inherited = [training_fingerprints(Path(folder)) for folder in earlier_models]
@@ -189,7 +189,7 @@ def _log_lines(trainer: Trainer, steps_per_validation: int) -> Iterator[dict[str
 
 @contextmanager
 def _as_reference(run: Run, trainer: Trainer) -> Iterator[Reference]:
-    yield Reference(trainer.network.eval(), run.record.modalities)
+    yield Reference(trainer.network.eval(), run.metadata.modalities)
     trainer.network.train()
 
 
@@ -202,4 +202,4 @@ def _validate(reference: Reference, protocol: Protocol, step: int) -> dict[str, 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
     with staged(path) as draft:
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft)
-        shutil.copymode(path.with_name(runs.RECORD), draft)  # save_file ignores the umask
+        shutil.copymode(path.with_name(runs.METADATA), draft)  # save_file ignores the umask

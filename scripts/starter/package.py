@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.ndimage import gaussian_filter
 
 import reid_fast
-from reid_fast.core.files import sha256, write_record
+from reid_fast.core.files import sha256, write_metadata
 from reid_fast.data.dataset import Sample
 from reid_fast.data.fingerprints import fingerprints_of, save_fingerprints
 from reid_fast.data.layouts import read_dataset
@@ -63,7 +63,7 @@ def main(run: Path, sets: Path, ward: Path, out: Path):
     shutil.copy(Path(__file__).with_name("NOTICE"), out)
     paths = sorted(path for path in out.iterdir() if path.name not in (MANIFEST, REPORT))
     files = {path.name: File(path.stat().st_size, sha256(path)) for path in paths}
-    write_record(out / MANIFEST, replace(manifest, files=files))
+    write_metadata(out / MANIFEST, replace(manifest, files=files))
 
 
 if __name__ == "__main__":

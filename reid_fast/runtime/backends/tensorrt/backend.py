@@ -60,8 +60,8 @@ class TensorRTBackend(Backend):
             if has_swappable(bundle.file(graph.file), graph.fp32_stages):
                 builds["plugins"] = partial(_build_with_plugins, bundle, graph, probe_sets)
             engine = cache.build(graph.file, builds)
-        record = engine.record
-        return [f"{graph.file} on {record.target}: kept the {record.kept} graph.", *map(str, record.candidates)]
+        metadata = engine.metadata
+        return [f"{graph.file} on {metadata.target}: kept the {metadata.kept} graph.", *map(str, metadata.candidates)]
 
     def opener(self, bundle: Bundle, threads: int | None) -> OpenRunner:
         remedy = f"Run: reid-fast check {shlex.quote(str(bundle.folder))}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import read_record, sha256, staged, write_record
+from reid_fast.core.files import read_metadata, sha256, staged, write_metadata
 from reid_fast.runtime.backends.tensorrt.device import open_device
 from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY
 from reid_fast.runtime.cache import path_to_read, path_to_write, short_hash
@@ -19,13 +19,13 @@ from reid_fast.runtime.contest import Candidate, hold_contest, winner
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-PLAN, RECORD = "engine.plan", "engine.json"
+PLAN, METADATA = "engine.plan", "engine.json"
 
 # Writes a plan, and any plugin library, into the empty folder that it is given. Gives the engine's time.
 Build = Callable[[Path], float]
 
 
-class EngineRecord(msgspec.Struct, frozen=True):
+class EngineMetadata(msgspec.Struct, frozen=True):
     format: int
     target: str
     kept: str
@@ -35,7 +35,7 @@ class EngineRecord(msgspec.Struct, frozen=True):
 
 class CachedEngine(NamedTuple):
     folder: Path
-    record: EngineRecord
+    metadata: EngineMetadata
 
 
 @functools.cache
@@ -57,19 +57,19 @@ class EngineCache:
     def require(self, remedy: str) -> CachedEngine:
         """Raises, with the cause and this remedy, unless a whole engine for this target is there."""
         folder = path_to_read(self._entry)
-        if not (folder / RECORD).is_file():
-            for_other_target = next(folder.parent.glob(f"*/{RECORD}"), None)
+        if not (folder / METADATA).is_file():
+            for_other_target = next(folder.parent.glob(f"*/{METADATA}"), None)
             if for_other_target is None:
                 raise ReidError(f"No TensorRT engine has been built for this network here. {remedy}")
-            other = read_record(for_other_target, EngineRecord, FORMAT, remedy).target
+            other = read_metadata(for_other_target, EngineMetadata, FORMAT, remedy).target
             raise ReidError(
                 f"The TensorRT engine is stale: it is for {other}, and this is {current_target()}. {remedy}"
             )
-        record = read_record(folder / RECORD, EngineRecord, FORMAT, remedy)
-        for name, checksum in record.files.items():
+        metadata = read_metadata(folder / METADATA, EngineMetadata, FORMAT, remedy)
+        for name, checksum in metadata.files.items():
             if not (folder / name).is_file() or sha256(folder / name) != checksum:
                 raise ReidError(f"{folder / name} is missing or damaged. {remedy}")
-        return CachedEngine(folder, record)
+        return CachedEngine(folder, metadata)
 
     def find(self) -> CachedEngine | None:
         """For a caller that builds the engine if there is no sound one."""
@@ -98,6 +98,6 @@ class EngineCache:
                 if path.name in (PLAN, LIBRARY):
                     path.replace(draft / path.name)
             checksums = {path.name: sha256(path) for path in draft.iterdir()}
-            record = EngineRecord(FORMAT, current_target(), best, candidates, checksums)
-            write_record(draft / RECORD, record)
-        return CachedEngine(folder, record)
+            metadata = EngineMetadata(FORMAT, current_target(), best, candidates, checksums)
+            write_metadata(draft / METADATA, metadata)
+        return CachedEngine(folder, metadata)

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import write_record
+from reid_fast.core.files import write_metadata
 from reid_fast.core.types import Modality
 from reid_fast.formats.bundle import Bundle
 from reid_fast.runtime.backends.tensorrt.cache import PLAN, current_target
@@ -59,7 +59,7 @@ def run_in_child(job: Job) -> float:
 def serve() -> None:
     """The child's side of `run_in_child`."""
     job, timings = msgspec.convert(json.load(sys.stdin), tuple[Job, Path], dec_hook=lambda _, path: Path(path))
-    write_record(job.folder / _RESULT, run_trial(job.folder.name, lambda: _run(job, timings)))
+    write_metadata(job.folder / _RESULT, run_trial(job.folder.name, lambda: _run(job, timings)))
 
 
 def _run(job: Job, timings: Path) -> float:
