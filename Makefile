@@ -18,7 +18,7 @@ demo: $(VENV)/.installed
 	$(BIN)/reid-fast demo $(if $(DATA),--data "$(DATA)")
 
 # One thread makes the seeded training in the tests come out the same on any number of cores.
-test: $(VENV)/.installed $(BASE)/.installed $(PYCUDA)/.installed
+test: $(VENV)/.installed $(BASE)/.installed $(if $(filter --full,$(ARGS)),$(PYCUDA)/.installed)
 	OMP_NUM_THREADS=1 REID_BASE_ENV=$(BASE) REID_PYCUDA=$(abspath $(PYCUDA)) \
 		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
@@ -47,7 +47,7 @@ gpu-check: gpu-test
 	$(MAKE) gpu-bench
 
 gpu-test:
-	OMP_NUM_THREADS=1 $(GPU_PYTEST) -n auto --maxprocesses 8 $(call gpu_files,tests) $(ARGS)
+	OMP_NUM_THREADS=1 $(GPU_PYTEST) -n auto --maxprocesses 8 --full $(call gpu_files,tests) $(ARGS)
 
 gpu-bench:
 	$(GPU_PYTEST) --benchmark $(call gpu_files,bench) $(if $(DATA),--data="$(DATA)") $(ARGS)

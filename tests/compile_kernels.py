@@ -2,7 +2,7 @@
 
 It runs as a script because a process either interprets its kernels or compiles them:
 
-    compile_kernels.py 87
+    compile_kernels.py 87 fp16|all
 """
 
 import json
@@ -66,8 +66,9 @@ def resources(compiled):
 if __name__ == "__main__":
     stub_gpu.DRIVER.chip = int(sys.argv[1])
     # The published sizes in each type, then 288x144's 45 pixels with widths that align with nothing.
-    cases = [(dtype, 32, 256, 512) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
-    for dtype, *sizes in [*cases, (torch.bfloat16, 45, 250, 500)]:
+    cases = [(dtype, 32, 256, 512) for dtype in (torch.float16, torch.float32, torch.bfloat16)]
+    cases.append((torch.bfloat16, 45, 250, 500))
+    for dtype, *sizes in cases if sys.argv[2] == "all" else cases[:1]:
         for kernel, arguments, options in launches(dtype, *sizes):
             compiled = stub_gpu.jit(kernel, arguments, options)
             name = f"{kernel.fn.__module__}.{kernel.fn.__name__}"

@@ -41,7 +41,7 @@ def data():
 
 
 @pytest.fixture(scope="session")
-def made(data):
+def made(data, request):
     """Runs and bundles of each network, each made when a test first asks for it."""
 
     def trained(network, steps):
@@ -66,6 +66,9 @@ def made(data):
         return trained(network, 150) if precision == "int8" else lively_run(network)
 
     def bundle(network, precision):
+        is_slow_variant = network == "tfcnet" and precision != "fp16"  # each of its bundles has two graphs
+        if is_slow_variant and not request.config.getoption("reid_full"):
+            pytest.skip("needs --full")
         options = Options(precision, "cpu", max_batch=8)
         return cached_folder(
             f"{network}-{precision}", lambda out: build_bundle(source(network, precision), out, options)

@@ -83,7 +83,7 @@ def test_attention(tiling, tokens, width):
 
 
 @each_network
-@each_type
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.full), torch.float16])
 def test_a_fused_network_gives_the_folded_one_s_embeddings(network, dtype):
     folded = fold(lively_network(network=network), "visible").to(DEVICE, memory_format=torch.channels_last)
     if dtype == torch.float16:

@@ -79,7 +79,7 @@ def test_train_and_build_from_an_installed_copy(clone, data, tmp_path, route):
 
 
 @pytest.mark.skipif("REID_BASE_ENV" not in os.environ, reason="make test provides an environment without torch")
-@pytest.mark.parametrize(("network", "precision"), [("hff", "fp16"), ("tfcnet", "int8")])
+@pytest.mark.parametrize(("network", "precision"), [("hff", "int8"), ("tfcnet", "fp16")])
 def test_the_base_install_checks_and_evaluates_without_torch(made, data, tmp_path, network, precision):
     def base(program, *arguments):
         command = [ROOT / os.environ["REID_BASE_ENV"] / "bin" / program, *map(str, arguments)]

@@ -3,14 +3,15 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, each_network, python
+from tests.helpers import ROOT, python
 
 pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("chip", [87, pytest.param(90, marks=pytest.mark.full)], ids=["orin", "h100"])
-def test_every_kernel_compiles_without_spills(chip):
-    result = python("-m", "tests.compile_kernels", chip, TRITON_INTERPRET="0")
+def test_every_kernel_compiles_without_spills(chip, request):
+    cases = "all" if request.config.getoption("reid_full") else "fp16"
+    result = python("-m", "tests.compile_kernels", chip, cases, TRITON_INTERPRET="0")
     assert result.returncode == 0, result.stderr
     builds = [json.loads(line) for line in result.stdout.splitlines()]
     defined = {
@@ -23,7 +24,7 @@ def test_every_kernel_compiles_without_spills(chip):
     assert max(build["shared"] for build in builds) <= 99 * 1024  # the most that any Ampere or later GPU allows
 
 
-@each_network
+@pytest.mark.parametrize("network", ["hff", "edge", pytest.param("tfcnet", marks=pytest.mark.full)])
 def test_the_cuda_back_end_does_its_slow_work_as_it_opens_and_only_once(made, network, tmp_path):
     arguments = "-m", "tests.on_fake_cuda", made.bundle(network, "fp16"), network
     result = python(*arguments, TRITON_INTERPRET="0", XDG_CACHE_HOME=str(tmp_path))

@@ -121,7 +121,7 @@ def test_an_int8_embedding_does_not_depend_on_its_batch(made, paths, network):
 
 def test_one_modality_loads_only_its_own_graph(made, data, tmp_path):
     paths = sorted((data / "train" / "infrared").rglob("*.png"))
-    folder = shutil.copytree(made.bundle("tfcnet", "fp32"), tmp_path / "bundle")
+    folder = shutil.copytree(made.bundle("tfcnet", "fp16"), tmp_path / "bundle")
     with reid_fast.load(folder, "cpu") as both:
         expected = both.embed(paths[:2], "infrared")
         assert [graph.file for graph in both._runners] == ["infrared.onnx"]

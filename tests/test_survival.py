@@ -70,7 +70,9 @@ def test_sigkill_and_a_full_disk_lose_nothing(undisturbed, data, tmp_path):
     assert len(events.Scalars("validation/mean_ap")) == 6
 
 
-@pytest.mark.parametrize("network", ["hff", "tfcnet", pytest.param("edge", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "network", ["hff", *(pytest.param(name, marks=pytest.mark.full) for name in ("tfcnet", "edge"))]
+)
 def test_two_processes_mine_across_ranks_and_get_the_gradient_of_the_whole_batch(data, tmp_path, network):
     for launcher, name in ((), "one"), (TWO_PROCESSES, "two"):
         result = python(*launcher, "-m", "tests.one_step", network, data, tmp_path / name, **ON_CPU)

@@ -89,7 +89,8 @@ def test_a_plugin_build_that_aborts_leaves_the_plain_engine(on_standin, standin,
     assert "its build ended with status -6" in report["notes"][2]
 
 
-@pytest.mark.skipif("REID_PYCUDA" not in os.environ, reason="make test compiles pycuda")
+@pytest.mark.full
+@pytest.mark.skipif("REID_PYCUDA" not in os.environ, reason="make test ARGS=--full compiles pycuda")
 def test_the_pycuda_adapter(on_standin, standin, made):
     bundle = made.bundle("edge", "fp32")
     assert json.loads(on_standin(*check(bundle)).stdout)["passed"]
