@@ -18,8 +18,9 @@ demo: $(VENV)/.installed
 	$(BIN)/reid-fast demo $(if $(DATA),--data "$(DATA)")
 
 # One thread makes the seeded training in the tests come out the same on any number of cores.
+# The tests run make themselves, which must not look for this one's job server.
 test: $(VENV)/.installed $(BASE)/.installed $(if $(filter --full,$(ARGS)),$(PYCUDA)/.installed)
-	OMP_NUM_THREADS=1 REID_BASE_ENV=$(BASE) REID_PYCUDA=$(abspath $(PYCUDA)) \
+	MAKEFLAGS= OMP_NUM_THREADS=1 REID_BASE_ENV=$(BASE) REID_PYCUDA=$(abspath $(PYCUDA)) \
 		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-arm: $(ARM)/.installed
