@@ -51,7 +51,8 @@ def trial(self, call, expected):
     return 1.0
 
 
-def zeros(*shape, pin_memory=False, _zeros=torch.zeros, **options):
+def unpinned_zeros(*shape, pin_memory=False, _zeros=torch.zeros, **options):
+    """Pinning memory needs a real driver."""
     return _zeros(*shape, **options)
 
 
@@ -109,7 +110,7 @@ if __name__ == "__main__":
     stub_gpu.on_every_launch(launch)
     tuning.Tuner._trial, torch.nn.Module.cuda = trial, to_cuda
     conv.TILINGS, attention.TILINGS = conv.TILINGS[:1], attention.TILINGS[:1]  # compile_kernels.py has the others
-    torch.zeros = zeros
+    torch.zeros = unpinned_zeros
     FakeTensor.numpy = lambda self: np.zeros(self.shape, str(self.dtype).removeprefix("torch."))
     vars(torch.cuda).update(
         Stream=lambda: SimpleNamespace(synchronize=lambda: None),

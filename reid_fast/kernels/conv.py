@@ -111,9 +111,9 @@ def _conv_kernel(
     at, inside = r * D + d, (r < ROWS) & (d < D)
     if has_shortcut:
         total += tl.load(shortcut + at, inside).to(tl.float32)
-    if activation == 1:
+    if activation == 1:  # ReLU, by its place in `Activation`
         total = tl.where(total < 0, 0.0, total)  # a NaN stays one, so that an overflow shows
-    elif activation == 2:
+    elif activation == 2:  # GELU
         total *= 0.5 + 0.5 * tl.erf(total * 0.7071067811865476)
     tl.store(out + at, total, inside)
 

@@ -42,7 +42,7 @@ class Alignment(NamedTuple):
     def to_visible(self, boxes: ArrayLike) -> Boxes:
         """Boxes in the infrared picture, as x1, y1, x2 and y2 in the visible one."""
         corners = np.asarray(boxes, np.float64)
-        centres = (corners[..., :2] + corners[..., 2:]) / 2 @ self.matrix[:, :2].T + self.matrix[:, 2]
+        centres = _centre(corners) @ self.matrix[:, :2].T + self.matrix[:, 2]
         halves = (corners[..., 2:] - corners[..., :2]) / 2 * self.matrix.diagonal()
         return np.concatenate([centres - halves, centres + halves], axis=-1)
 
@@ -253,4 +253,4 @@ def _from_pixels(size: Size) -> Floats:
 
 
 def _centre(box: Floats) -> Floats:
-    return (box[:2] + box[2:]) / 2
+    return (box[..., :2] + box[..., 2:]) / 2

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reid_fast.onboard.tracking.observations import Floats, Indices, Mask
-from reid_fast.onboard.tracking.two_cameras.history import MAX_OFFSET, History, Tracklet, boxes_of
+from reid_fast.onboard.tracking.two_cameras.history import MAX_OFFSET, History, Tracklet, boxes_of, common_time
 from reid_fast.onboard.tracking.two_cameras.registration import register
 
 _TICK = 1 / 15  # seconds between the offsets that are tried
@@ -129,7 +129,7 @@ def search_pictures(
 
 
 def _from_pictures(visible: History, infrared: History, offset: float, scale: float) -> Hypothesis | None:
-    time = min(visible.time, infrared.time + offset)
+    time = common_time(visible, infrared, offset)
     visible_picture, infrared_picture = visible.picture_at(time), infrared.picture_at(time - offset)
     if visible_picture is None or infrared_picture is None:
         return None
