@@ -11,6 +11,8 @@ from reid_fast.core.types import MODALITIES, Modality
 
 Rule = Literal["market", "sysu", "llcm", "regdb"]
 SPLITS = ("train", "test", "query", "gallery")
+# For each track, the tracks that are known to show somebody else. It holds both ways, and a track may have no entry.
+SeenTogether = Mapping[str, frozenset[str]]
 
 _TEST_SHARE = 0.25  # of the identities, where a set comes with no split
 
@@ -65,6 +67,8 @@ class Dataset:
         train: The training images.
         protocols: The ways to test on it, with the headline one first. A set with no test images has none.
         splits: How many divisions into training and test it comes with. RegDB has ten, each for a model of its own.
+        seen_together: None if every identity is another person. Otherwise the identities are unlinked tracks, and any
+            two may be one person unless they were seen together.
     """
 
     root: Path
@@ -72,6 +76,7 @@ class Dataset:
     train: Sequence[Sample]
     protocols: Sequence[Protocol]
     splits: int = 1
+    seen_together: SeenTogether | None = None
 
 
 def identities_of(samples: Sequence[Sample]) -> list[str]:
