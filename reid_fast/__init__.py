@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from reid_fast.core.errors import ReidError
 
 if TYPE_CHECKING:
+    from reid_fast.onboard.adaptation.adapt import adapt
     from reid_fast.onboard.detection.detector import Detector
     from reid_fast.onboard.gallery.gallery import Gallery
     from reid_fast.onboard.record.recorder import Recorder
@@ -30,6 +31,7 @@ __all__ = [
     "TrackerSettings",
     "TwoCameraTracker",
     "__version__",
+    "adapt",
     "load",
     "read_video",
 ]
@@ -44,6 +46,7 @@ _MODULES = {
     "Tracker": "reid_fast.onboard.tracking.tracker",
     "TrackerSettings": "reid_fast.onboard.tracking.settings",
     "TwoCameraTracker": "reid_fast.onboard.tracking.two_cameras.tracker",
+    "adapt": "reid_fast.onboard.adaptation.adapt",
     "load": "reid_fast.runtime.load",
     "read_video": "reid_fast.onboard.video.reader",
 }

@@ -48,7 +48,29 @@ class Embedder(ABC):
     @property
     @abstractmethod
     def checksum(self) -> str:
-        """The hash of the trained weights: the same for a run and every bundle built from it."""
+        """The hash of the trained weights: the same for a run and every bundle built from it.
+
+        The models that are adapted from those weights share another.
+        """
+
+    @property
+    def unadapted(self) -> "Embedder":
+        """The model without its adaptation to a camera. One that has none gives itself."""
+        return self
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether its embeddings are adapted to a camera."""
+        return self.unadapted is not self
+
+    def apply_adaptation(self, vectors: Vectors, modality: Modality) -> Vectors:
+        """This model's embeddings of the pictures for which `unadapted` gave these.
+
+        Args:
+            vectors: (N, D) rows from `unadapted`.
+            modality: Of the pictures.
+        """
+        return vectors
 
     def calibration(self) -> Calibration | None:
         """The acceptance thresholds that were stored with the model, or None if it has none."""
@@ -81,7 +103,7 @@ class Embedder(ABC):
                 where only one is possible: see `modality_of`. Infrared in false colour is read by its palette.
             color: The channel order of arrays, `rgb` or `bgr`; or `black-hot` for thermal in which hot is dark.
         """
-        sources = _as_list(images)
+        sources = as_list(images)
         if modality is None or isinstance(modality, str):
             modalities = [self.modality_of(sources, modality)] * len(sources)
         elif len(modality) == len(sources):
@@ -240,7 +262,7 @@ def check_color(color: str, modalities: Sequence[Modality]) -> None:
         raise ReidError("Only infrared pictures can be black-hot. Leave that setting out for visible ones.")
 
 
-def _as_list(images: ImageSource | Iterable[ImageSource]) -> list[ImageSource]:
+def as_list(images: ImageSource | Iterable[ImageSource]) -> list[ImageSource]:
     """One path, one HxW or HxWx3 array, or any number of them. A stack of arrays counts as several."""
     if isinstance(images, str | os.PathLike):
         return [images]

@@ -9,6 +9,7 @@ import typer
 
 from reid_fast import __version__
 from reid_fast.cli import gallery
+from reid_fast.cli.adapt import adapt
 from reid_fast.cli.build import build
 from reid_fast.cli.check import check
 from reid_fast.cli.console import showing_messages
@@ -31,6 +32,7 @@ _COMMANDS: tuple[Command, ...] = (
     train,
     experiment,
     build,
+    adapt,
     check,
     evaluate,
     search,

@@ -17,12 +17,14 @@ def evaluate(
     data: Annotated[Path, Option(help="The data set.")],
     protocol: Annotated[str, Option(help="Only the protocols whose names contain this.")] = "",
     rerank: Annotated[bool, Option("--rerank", help="Add rows with k-reciprocal re-ranking.")] = False,
+    adapt: Annotated[bool, Option("--adapt", help="Add rows with the model adapted to each camera.")] = False,
     backend: BackendOption = BackendChoice.auto,
     as_json: Json = False,
 ) -> None:
     """Score a model on a data set's test identities."""
     from reid_fast.data.layouts import read_dataset
     from reid_fast.evaluation import protocols
+    from reid_fast.evaluation.adaptation import evaluate_adapted
 
     embedder = reid_fast.load(model, backend.value)
     known = read_dataset(data, embedder.trial).protocols
@@ -31,7 +33,7 @@ def evaluate(
         raise ReidError(
             f"No protocol's name contains {protocol!r}. They are: {'; '.join(each.name for each in known)}."
         )
-    results = protocols.evaluate(embedder, chosen, rerank)
+    results = (evaluate_adapted if adapt else protocols.evaluate)(embedder, chosen, rerank)
     if as_json:
         every = [asdict(scores) for scores in results]
         print(json.dumps({**every[0], "backend": embedder.backend, "protocols": every}, indent=2))

@@ -183,7 +183,7 @@ def _threshold_rows(gallery: "Gallery") -> list[dict[str, Any]]:
 
 
 def migrate(file: File, model: Model, backend: BackendOption = BackendChoice.auto) -> None:
-    """Carry a gallery that has its crops over to other weights. Its false-match rate stays."""
+    """Carry a gallery that has its crops over to other weights, or to an adapted model. Its false-match rate stays."""
     with reid_fast.Gallery(file) as gallery:
         gallery.migrate(reid_fast.load(model, backend.value))
         snapshot = gallery.snapshot()

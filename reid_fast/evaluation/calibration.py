@@ -106,7 +106,7 @@ def calibrate_vectors(embedded: Sequence[Embedded], rate: float, min_height: dic
     """Measure on pictures that are already embedded, given once for each modality."""
     pairs = [_measure_pair(query, enrolled) for query, enrolled in product(embedded, repeat=2)]
     people = np.unique(np.concatenate([each.people for each in embedded]))
-    subspaces = {each.modality: _measure_subspace(each.vectors) for each in embedded}
+    subspaces = {each.modality: measure_subspace(each.vectors) for each in embedded}
     return Calibration(rate, len(people), pairs, min_height, subspaces=subspaces)
 
 
@@ -160,7 +160,7 @@ def _chances(exceeded: NDArray[np.intp], people: NDArray[np.intp]) -> list[list[
     return [[float(f"{x:.4g}") for x in curve] for curve in (chance, low, high)]
 
 
-def _measure_subspace(vectors: Vectors) -> Subspace:
+def measure_subspace(vectors: Vectors) -> Subspace:
     """Fit (person, picture, D) vectors, and cross-validate by person how far new people of these cameras lie out."""
     people, pictures, width = vectors.shape
     folds = np.arange(people) % min(people, _FOLDS)

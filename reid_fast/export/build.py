@@ -10,9 +10,8 @@ from pathlib import Path
 import msgspec
 
 from reid_fast.core.errors import ReidError
-from reid_fast.core.files import sha256, staged, write_metadata
-from reid_fast.core.overwrite import check_outputs
-from reid_fast.core.types import MODALITIES, Modality
+from reid_fast.core.files import staged, write_metadata
+from reid_fast.core.types import Modality
 from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.data.fingerprints import save_fingerprints, training_fingerprints
 from reid_fast.data.layouts import read_dataset
@@ -28,11 +27,11 @@ from reid_fast.export.probes import calibration_probes, generated_probes, real_p
 from reid_fast.export.ranges import bytes_per_image
 from reid_fast.export.trace import export_graph
 from reid_fast.formats import bundle as bundles
-from reid_fast.formats.bundle import Bundle, File, Manifest, Precision
+from reid_fast.formats.bundle import Bundle, File, Manifest, Precision, check_bundle_folder
 from reid_fast.formats.calibration import DEFAULT_RATE
 from reid_fast.formats.imported import ImportedConfig
 from reid_fast.formats.networks import ModelConfig
-from reid_fast.formats.run import FINGERPRINTS, Run
+from reid_fast.formats.run import Run
 from reid_fast.kernels.aot import compiled_kernels
 from reid_fast.models.trained import Reference, Trained
 from reid_fast.runtime.backends import BackendName, choose
@@ -40,16 +39,6 @@ from reid_fast.runtime.load import backends_for, build_engine
 from reid_fast.runtime.parity import Parity, Probes, require_parity
 
 logger = logging.getLogger(__name__)
-
-_SHARED_GRAPH = "model"
-_OUR_NAMES = {
-    *(bundles.MANIFEST, bundles.REPORT, bundles.WEIGHTS, bundles.PROBES, bundles.KERNELS, bundles.CALIBRATION),
-    bundles.SOURCE,
-    deepstream.FOLDER,
-    FINGERPRINTS,
-    *(f"{name}{suffix}" for name in (_SHARED_GRAPH, *MODALITIES) for suffix in (".onnx", ".cpu.onnx")),
-    *(f"{deepstream.FOLDER}/{name}{suffix}" for name in MODALITIES for suffix in (".onnx", ".yml")),
-}
 
 
 class Report(msgspec.Struct):
@@ -77,6 +66,10 @@ class _Source(ABC):
     run: Run | None = None
     bundle: Bundle | None = None
 
+    @property
+    def is_adapted(self) -> bool:
+        return self.bundle is not None and self.bundle.manifest.is_adapted
+
     @abstractmethod
     def graphs(self, probes: Probes, precision: Precision) -> Iterator[tuple[str, tuple[Modality, ...], Converted]]:
         """Each graph in fp32, with its name and the modalities that it serves."""
@@ -96,7 +89,7 @@ class _TrainedSource(_Source):
         self.run, self.bundle = trained.run, trained.bundle
 
     def graphs(self, probes: Probes, precision: Precision) -> Iterator[tuple[str, tuple[Modality, ...], Converted]]:
-        served: dict[str, tuple[Modality, ...]] = {_SHARED_GRAPH: self.reference.modalities}
+        served: dict[str, tuple[Modality, ...]] = {bundles.SHARED_GRAPH: self.reference.modalities}
         if self.config.streams_per_modality:
             served = {modality: (modality,) for modality in self.reference.modalities}
         for name, modalities in served.items():
@@ -112,14 +105,14 @@ class _TrainedSource(_Source):
 
 
 class _ImportedSource(_Source):
-    format = bundles.FORMAT
+    format = bundles.IMPORTED_FORMAT
     reference: ImportedModel
 
     def __init__(self, model: ImportedModel, bundle: Bundle | None = None) -> None:
         self.config, self.reference, self.bundle = model.config, model, bundle
 
     def graphs(self, probes: Probes, precision: Precision) -> Iterator[tuple[str, tuple[Modality, ...], Converted]]:
-        yield _SHARED_GRAPH, self.reference.modalities, self.reference.convert(probes, precision)
+        yield bundles.SHARED_GRAPH, self.reference.modalities, self.reference.convert(probes, precision)
 
     def store(self, folder: Path, dataset: Dataset | None) -> None:
         (folder / bundles.SOURCE).write_bytes(self.reference.serialised)
@@ -154,8 +147,13 @@ def _dataset(source: _Source, options: Options) -> Dataset | None:
 
 def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
     """Build `out` from a run, an ONNX file or another bundle's weights, and return the checks that it passed."""
-    _refuse_to_overwrite(out, model, options)
+    check_bundle_folder(out, model, options.overwrite)
     source, precision = _open_source(model, options.imported), options.precision
+    if options.deepstream and source.is_adapted:
+        raise ReidError(
+            f"{model} is adapted to a camera, and DeepStream's graph would not be. Build that from the model that it "
+            "was made from."
+        )
     backend = choose(options.backend, backends_for(options.backend, isinstance(source, _ImportedSource))).name
     dataset = _dataset(source, options)
     with staged(out, options.overwrite) as draft:
@@ -171,7 +169,7 @@ def build_bundle(model: Path, out: Path, options: Options) -> list[Parity]:
         if backend != "cpu":
             checks += build_engine(bundle, backend, probe_sets).parity
         write_metadata(draft / bundles.REPORT, Report(checks))
-        _refuse_to_overwrite(out, model, options)
+        check_bundle_folder(out, model, options.overwrite)
     return checks
 
 
@@ -202,15 +200,17 @@ def _write(folder: Path, source: _Source, dataset: Dataset | None, options: Opti
             deepstream.write_deepstream(converted.graph, graphs[-1], precision, probes, max_batch, folder)
 
     probe_sets["generated"].save(folder / bundles.PROBES)
-    if source.bundle and bundles.CALIBRATION in source.bundle.manifest.files:
-        shutil.copyfile(source.bundle.file(bundles.CALIBRATION), folder / bundles.CALIBRATION)
+    for name in (bundles.CALIBRATION, bundles.ADAPTATION):
+        if source.bundle and name in source.bundle.manifest.files:
+            shutil.copyfile(source.bundle.file(name), folder / name)
     source.store(folder, dataset)
     if kernels := compiled_kernels():
         shutil.copytree(kernels, folder / bundles.KERNELS)
     paths = [*folder.glob("*.*"), *folder.glob(f"{bundles.KERNELS}/*")]
-    files = {path.relative_to(folder).as_posix(): File(path.stat().st_size, sha256(path)) for path in sorted(paths)}
+    files = {path.relative_to(folder).as_posix(): File.of(path) for path in sorted(paths)}
+    version = bundles.ADAPTED_FORMAT if source.is_adapted else source.format
     manifest = Manifest(
-        source.format, source.config, reference.trial, reference.dimension, precision, max_batch, graphs, files
+        version, source.config, reference.trial, reference.dimension, precision, max_batch, graphs, files
     )
     write_metadata(folder / bundles.MANIFEST, manifest)
     return probe_sets
@@ -224,16 +224,3 @@ def _store_calibration(reference: Embedder, held_out: Sequence[Sample], folder: 
         logger.warning(f"{origin} too few people to set a threshold. Set one with: reid-fast gallery calibrate")
     else:
         (folder / bundles.CALIBRATION).write_bytes(msgspec.json.encode(calibration))
-
-
-def _refuse_to_overwrite(out: Path, model: Path, options: Options) -> None:
-    """An earlier bundle is replaced if the user asked for that, and only if nothing else would be lost with it."""
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise ReidError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
-    ours = _OUR_NAMES if (out / bundles.PROBES).exists() else set()
-    paths = [*out.iterdir(), *out.glob(f"{deepstream.FOLDER}/*")]
-    if others := sorted({path.relative_to(out).as_posix() for path in paths if path.name != ".DS_Store"} - ours):
-        raise ReidError(f"{out} holds {others[0]}, which building there would delete. Choose another --out.")
-    check_outputs([out], [model], options.overwrite)

@@ -11,10 +11,9 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Modality
 from reid_fast.export.fp16 import emulating_session, lower_except
 from reid_fast.export.trace import to_model
-from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, MODALITY, Graph, Precision
+from reid_fast.formats.bundle import DEEPSTREAM, EMBEDDINGS, IMAGES, MODALITY, Graph, Precision
 from reid_fast.runtime.parity import Probes, compare
 
-FOLDER = "deepstream"
 _LUMA = (0.299, 0.587, 0.114)
 _NETWORK_MODES = {"fp32": 0, "fp16": 1}
 _IMAGES_PER_PASS = 4
@@ -28,7 +27,7 @@ def write_deepstream(
     On TensorRT 11, DeepStream accepts fp16 only from a graph that computes in it. On TensorRT 10 it chooses each
     layer's type itself, so a network with a tensor that would overflow stays in fp32 altogether.
     """
-    modality, folder = MODALITIES[probes.modality[0]], bundle / FOLDER
+    modality, folder = MODALITIES[probes.modality[0]], bundle / DEEPSTREAM
     precision = "fp32" if precision == "fp32" or written.fp32_stages else "fp16"
     graph = _with_one_float_input(graph, modality)
     if precision == "fp16":
@@ -37,7 +36,7 @@ def write_deepstream(
 
     folder.mkdir(exist_ok=True)
     onnx.save(to_model(graph), folder / f"{modality}.onnx")
-    onnx_file = f"{bundle.name}/{FOLDER}/{modality}.onnx"
+    onnx_file = f"{bundle.name}/{DEEPSTREAM}/{modality}.onnx"
     settings = {
         "reidType": 2,
         "batchSize": max_batch,

@@ -1,5 +1,6 @@
 """A bundle's folder: its manifest, and files that are verified before use."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,19 +9,26 @@ import msgspec
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import read_metadata, sha256
-from reid_fast.core.types import Modality
+from reid_fast.core.overwrite import check_outputs
+from reid_fast.core.types import MODALITIES, Modality
+from reid_fast.formats.adaptation import Adaptation, CameraStatistics
 from reid_fast.formats.imported import ImportedConfig
 from reid_fast.formats.networks import ModelConfig
+from reid_fast.formats.run import FINGERPRINTS
 
-FORMAT = 2  # which added imported models
-TRAINED_FORMAT = 1  # all that a run's bundle needs, so that earlier releases open it too
+# A bundle gets the oldest format that can describe it, so that earlier releases open all that they can run rightly.
+TRAINED_FORMAT, IMPORTED_FORMAT, ADAPTED_FORMAT = 1, 2, 3
+FORMAT = ADAPTED_FORMAT  # the newest that is read
 MANIFEST = "manifest.json"
 REPORT = "parity.json"
 WEIGHTS = "weights.safetensors"
 SOURCE = "source.onnx"  # in place of WEIGHTS, for an imported model
 PROBES = "probes.safetensors"
 CALIBRATION = "calibration.json"
+ADAPTATION = "adaptation.json"
 KERNELS = "kernels"
+DEEPSTREAM = "deepstream"
+SHARED_GRAPH = "model"  # the name of a graph that serves every modality
 IMAGES, MODALITY, EMBEDDINGS = "images", "modality", "embeddings"  # the graphs' inputs and output
 MAX_BATCH = 1024
 
@@ -28,11 +36,20 @@ Precision = Literal["fp32", "fp16", "int8"]
 FileName = Annotated[str, msgspec.Meta(pattern=rf"^({KERNELS}/)?\w[\w.]*$")]
 
 _REMEDY = "Copy the bundle again, or build it again."
+_OUR_NAMES = {
+    *(MANIFEST, REPORT, WEIGHTS, SOURCE, PROBES, KERNELS, CALIBRATION, ADAPTATION, DEEPSTREAM, FINGERPRINTS),
+    *(f"{name}{suffix}" for name in (SHARED_GRAPH, *MODALITIES) for suffix in (".onnx", ".cpu.onnx")),
+    *(f"{DEEPSTREAM}/{name}{suffix}" for name in MODALITIES for suffix in (".onnx", ".yml")),
+}
 
 
 class File(msgspec.Struct, frozen=True):
     size: int
     sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "File":
+        return cls(path.stat().st_size, sha256(path))
 
 
 class Graph(msgspec.Struct, frozen=True):
@@ -69,13 +86,18 @@ class Manifest(msgspec.Struct, frozen=True):
         return isinstance(self.model, ImportedConfig)
 
     @property
+    def is_adapted(self) -> bool:
+        """Whether its embeddings are adapted to a camera."""
+        return ADAPTATION in self.files
+
+    @property
     def weights(self) -> str:
         """The file that the bundle was built from, and can be built from again."""
         return SOURCE if self.is_imported else WEIGHTS
 
     @property
     def checksum(self) -> str:
-        """What galleries are tied to. An imported model's embeddings depend on its preprocessing as well."""
+        """What unadapted galleries are tied to. An imported model's embeddings depend on its preprocessing as well."""
         of_weights = self.files[self.weights].sha256
         return self.model.checksum(of_weights) if isinstance(self.model, ImportedConfig) else of_weights
 
@@ -114,7 +136,7 @@ class Bundle:
 
     @property
     def needed_files(self) -> list[str]:
-        extras = [name for name in self.manifest.files if name.startswith((f"{KERNELS}/", CALIBRATION))]
+        extras = [name for name in self.manifest.files if name.startswith((f"{KERNELS}/", CALIBRATION, ADAPTATION))]
         graphs = [file for graph in self.graphs for file in (graph.file, graph.cpu_file)]
         return list(dict.fromkeys([*graphs, self.manifest.weights, PROBES, *extras]))
 
@@ -128,12 +150,39 @@ class Bundle:
             )
         return self.manifest.model
 
+    def adaptation(self) -> Adaptation:
+        """The cameras that it is adapted to. It is empty for a bundle that is not adapted."""
+        if not self.manifest.is_adapted:
+            return {}
+        return msgspec.json.decode(self.file(ADAPTATION).read_bytes(), type=dict[Modality, CameraStatistics])
+
     def file(self, name: str) -> Path:
         """The path of one of its files, once that has matched its checksum."""
         path = self.folder / name
         if name not in self.manifest.files or sha256(path) != self.manifest.files[name].sha256:
             raise ReidError(f"{self.folder} is damaged: {name} does not match its checksum. {_REMEDY}")
         return path
+
+
+def check_bundle_folder(out: Path, model: Path, overwrite: bool) -> None:
+    """An earlier bundle is replaced if the user asked for that, and only if nothing else would be lost with it.
+
+    Args:
+        out: Where a bundle is to be written.
+        model: What it is made from.
+        overwrite: Whether an earlier bundle there may be replaced.
+    """
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise ReidError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
+    ours = set(_OUR_NAMES) if (out / PROBES).exists() else set()
+    with suppress(OSError, ReidError):  # a packaged model's copy lists its NOTICE too
+        ours.update(read_metadata(out / MANIFEST, Manifest, FORMAT, _REMEDY).files)
+    paths = [*out.iterdir(), *out.glob(f"{DEEPSTREAM}/*")]
+    if others := sorted({path.relative_to(out).as_posix() for path in paths if path.name != ".DS_Store"} - ours):
+        raise ReidError(f"{out} holds {others[0]}, which building there would delete. Choose another --out.")
+    check_outputs([out], [model], overwrite)
 
 
 def refuse_onnx_file(path: Path) -> None:

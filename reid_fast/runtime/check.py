@@ -40,6 +40,10 @@ def check_bundle(bundle: Bundle, backend: BackendName, batches: Sequence[int], s
     chosen = choose(backend, able).name
     faster = takewhile(lambda name: name != chosen, able) if backend == "auto" else ()
     notes = [f"The {name} back end cannot run here: {BACKENDS[name].why_missing()}" for name in faster]
+    notes += [
+        f"Adapted to its {modality} camera, from {camera.crops:,} crops."
+        for modality, camera in bundle.adaptation().items()
+    ]
     engine, parity, tried = build_engine(bundle, chosen, stored_probes(bundle), rebuild=False)
     with engine:
         # One modality for each graph.

@@ -10,6 +10,7 @@ from reid_fast.core.types import Modality
 from reid_fast.embedder import Embedder
 from reid_fast.formats.bundle import Bundle, is_bundle, refuse_onnx_file
 from reid_fast.formats.packaged import find_model
+from reid_fast.runtime.adapted import AdaptedModel
 from reid_fast.runtime.backends import BACKENDS, BackendName, choose
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.parity import Parity, Probes, require_crop_parity, require_parity
@@ -46,14 +47,17 @@ def load(
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise ReidError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}, or None for every core.")
     model: Embedder
+    adaptation = None
     if is_bundle(folder):
-        model = _open_engine(Bundle.open(folder, modality), backend, threads)
+        bundle = Bundle.open(folder, modality)
+        adaptation = bundle.adaptation()
+        model = _open_engine(bundle, backend, threads)
     elif backend == "tensorrt":
         raise ReidError(f"{folder} is not a bundle, which TensorRT needs. Run: reid-fast build {folder} --fp16")
     else:
         model = _open_reference(folder, backend, modality)
     model.threads = threads
-    return model
+    return AdaptedModel(model, adaptation) if adaptation else model
 
 
 def _open_reference(run: Path, backend: BackendName, modality: Modality | None) -> Embedder:
@@ -103,7 +107,10 @@ class Built(NamedTuple):
 
 
 def build_engine(bundle: Bundle, name: BackendName, probe_sets: dict[str, Probes], rebuild: bool = True) -> Built:
-    """Make the engine and check it. Without `rebuild`, a sound engine or an earlier choice is kept."""
+    """Make the engine and check it. Without `rebuild`, a sound engine or an earlier choice is kept.
+
+    An adapted bundle's engine, like its probes, is that of the unadapted network.
+    """
     backend = choose(name, backends_for(name, bundle.manifest.is_imported))
     notes = [note for graph in bundle.graphs for note in backend.prepare(bundle, graph, probe_sets, rebuild)]
     open_runner = backend.opener(bundle, threads=None)

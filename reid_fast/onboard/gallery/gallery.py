@@ -24,6 +24,7 @@ from reid_fast.formats.database import Database, storable_name
 from reid_fast.formats.gallery import GALLERY
 from reid_fast.onboard.gallery.names import canonical_name, valid_name
 from reid_fast.onboard.gallery.snapshot import Match, Snapshot, VectorIndex
+from reid_fast.runtime.adapted import why_incomparable
 
 _ROWS_PER_READ, _CROPS_PER_READ = 4096, 64
 
@@ -88,8 +89,7 @@ class Gallery:
             _tie_to_weights(db, self.model)
         elif checksum not in (None, self.model.checksum):
             raise ReidError(
-                f"{self.path} holds vectors of {name} (weights {checksum[:12]}), which cannot be compared with those "
-                f"of {storable_name(self.model.folder)} (weights {self.model.checksum[:12]}). Use the first model, "
+                f"{self.path} holds {why_incomparable(name, checksum, self.model)}. Use the first model, "
                 "start another gallery, or carry this one over with: reid-fast gallery migrate"
             )
 
@@ -216,7 +216,7 @@ class Gallery:
             _store_calibration(db, calibration)
 
     def migrate(self, model: Embedder) -> None:
-        """Embed every stored crop again, and tie the gallery to other weights: all of it, or nothing.
+        """Embed every stored crop again and tie the gallery to other weights, or to an adapted model: all or nothing.
 
         A false-match rate that was set stays. If it was measured on the old model's validation people, the new model's
         take their place. Otherwise nothing is accepted until the gallery is calibrated again.
@@ -283,6 +283,8 @@ class Gallery:
                 self._index_rows(rows)
             calibration = _stored_calibration(db)
             self._version = self._database.version()
+        if calibration and calibration.from_validation and self.model.is_adapted:
+            calibration = _carried_over(calibration, self.model)  # the cameras share the rate, but not the thresholds
         return Snapshot(self._index, calibration or self.model.calibration(), self.model.checksum)
 
     def _index_rows(self, rows: list[tuple[int, Modality, str, bytes]]) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality, Vectors
 from reid_fast.embedder import Embedder
-from reid_fast.formats.database import Database, storable_name
+from reid_fast.formats.database import Database
 from reid_fast.formats.record import DATABASE, RECORD, VECTOR_TYPE, About, Crop, Fix, Interval, Leg
+from reid_fast.runtime.adapted import why_incomparable
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +53,7 @@ class Record:
         """Refuse a model whose vectors cannot be compared with the record's."""
         if model.checksum != self.about.checksum:
             raise ReidError(
-                f"{self.folder} holds vectors of {self.about.model} (weights {self.about.checksum[:12]}), which cannot "
-                f"be compared with those of {storable_name(model.folder)} (weights {model.checksum[:12]}). "
+                f"{self.folder} holds {why_incomparable(self.about.model, self.about.checksum, model)}. "
                 "Use the first model, or track the video again with this one."
             )
 

@@ -58,7 +58,8 @@ class Tracker:
             self.settings = dataclasses.replace(self.settings, min_score=min_score)
         if memory is not None:
             self.settings = dataclasses.replace(self.settings, memory=memory)
-        self._embedder = model if isinstance(model, Embedder) else CheckedEmbedder(model)
+        # Association centres the embeddings on the video's own people, so only names and records take adapted ones.
+        self._embedder = model.unadapted if isinstance(model, Embedder) else CheckedEmbedder(model)
         self.namer = None
         if gallery is not None:
             if not isinstance(model, Embedder):
@@ -109,6 +110,8 @@ class Tracker:
         """
         self.stopwatch.restart()
         frame, modality, color = self._embedder.checked_frame(frame, modality, color)
+        if isinstance(self.model, Embedder):
+            self.model.modality_of([], modality)  # refuses one that an adapted model lacks
         time = _checked_time(time, self.time)
         given = _checked_boxes(boxes)
         confidences = None if boxes is None else _checked_scores(scores_of(boxes) if scores is None else scores, given)
@@ -128,7 +131,7 @@ class Tracker:
         def embed(wanted: Indices) -> Vectors:
             self.stopwatch.lap("association")
             embeddings = self._embedder.embed_boxes(frame, clipped[wanted], modality, color)
-            vectors.update(zip(wanted.tolist(), embeddings, strict=True))
+            vectors.update(zip(wanted.tolist(), self._adapted(embeddings, modality), strict=True))
             self.stopwatch.lap("embedding")
             return self._descriptors[modality](embeddings, colour_signatures(frame, clipped[wanted], color))
 
@@ -165,6 +168,9 @@ class Tracker:
             self.stopwatch.lap("association")
         self.stopwatch.end_frame()
         return tracks
+
+    def _adapted(self, embeddings: Vectors, modality: Modality) -> Vectors:
+        return self.model.apply_adaptation(embeddings, modality) if isinstance(self.model, Embedder) else embeddings
 
     def _association_for(self, frame: Frame, modality: Modality) -> Association:
         if modality not in self._descriptors:

@@ -51,11 +51,14 @@ class TwoCameraTracker:
     ) -> None:
         if not isinstance(expected_offset, Real) or not math.isfinite(expected_offset):
             raise ReidError(f"The expected offset is {expected_offset!r}. Give a number of seconds.")
-        if isinstance(model, Embedder) and set(model.modalities) != set(MODALITIES):
+        if isinstance(model, Embedder) and set(model.unadapted.modalities) != set(MODALITIES):
             raise ReidError(
                 f"{model.folder} knows only {model.modalities[0]} pictures. Two cameras need a model that was trained "
                 "on visible and infrared ones, such as starter."
             )
+        if isinstance(model, Embedder):
+            for modality in MODALITIES:
+                model.modality_of([], modality)  # refuses one that an adapted model lacks
         self.model: Embedder | BoxEmbedder = model
         self.gallery: Gallery | None = gallery
         self.settings: TrackerSettings = settings or TrackerSettings()

@@ -1,0 +1,1 @@
+"""Adapting a bundle to a camera from unlabelled crops, with no training."""
