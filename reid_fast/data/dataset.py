@@ -26,12 +26,16 @@ class Sample:
         identity: The person's label.
         modality: `visible` or `infrared`.
         camera: A number for its camera. Where cameras are unknown, each image has its own.
+        recording: For a track's image, the video or the pair of videos that it was cut from.
+        time: In that recording, in seconds.
     """
 
     path: Path
     identity: str
     modality: Modality
     camera: int
+    recording: str | None = None
+    time: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,13 @@ class Protocol:
         name: Shown beside its figures.
         rule: Which gallery images each query's ranking leaves out, as for `rank_metrics`.
         trials: Several where the gallery is drawn at random.
+        seen_together: For unlinked tracks. A query then ranks only its own track and those that were seen with it.
     """
 
     name: str
     rule: Rule
     trials: Sequence[Trial]
+    seen_together: SeenTogether | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ def modalities_of(samples: Sequence[Sample]) -> list[Modality]:
     return [modality for modality in MODALITIES if modality in present]
 
 
-def _hash_fraction(name: str, salt: str) -> float:
+def hash_fraction(name: str, salt: str) -> float:
     """A number from 0 to 1 that depends on nothing but the name."""
     return int.from_bytes(hashlib.sha256(f"{salt}/{name!a}".encode()).digest()[:8], "big") / 2**64
 
@@ -103,7 +109,7 @@ def hold_out(samples: Sequence[Sample], share: float, salt: str) -> tuple[list[S
         share: Of the identities, to hold out.
         salt: Hashed with each name, so that splits for different purposes are independent.
     """
-    names = sorted(identities_of(samples), key=lambda name: _hash_fraction(name, salt))
+    names = sorted(identities_of(samples), key=lambda name: hash_fraction(name, salt))
     if not share or len(names) < 4:
         return list(samples), []
     count = min(max(round(share * len(names)), 2), len(names) - 2)
@@ -114,7 +120,7 @@ def hold_out(samples: Sequence[Sample], share: float, salt: str) -> tuple[list[S
 def _split_off_test(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
     """Split into (train, test) by each name's hash, so that nobody who was trained on is tested once the set grows."""
     names = identities_of(samples)
-    tested = sum(_hash_fraction(name, "test") < _TEST_SHARE for name in names)
+    tested = sum(hash_fraction(name, "test") < _TEST_SHARE for name in names)
     return hold_out(samples, max(tested, 1) / max(len(names), 1), "test")
 
 
@@ -135,10 +141,14 @@ def from_splits(root: Path, layout: str, splits: Mapping[str | None, Sequence[Sa
         protocols = [Protocol("listed queries", "market", [Trial(query, gallery)])]
     else:
         protocols = protocols_among(test)
-    tested = set(identities_of([*test, *query, *gallery]))
-    shared = len(tested.intersection(identities_of(train)))  # a caveat, not an error: numbering may just start again
-    caveat = f"{shared} of {len(tested)} test identities are also named in training" if shared else ""
-    return Dataset(root, layout, train, with_caveat(protocols, caveat))
+    return Dataset(root, layout, train, with_caveat(protocols, overlap_caveat(train, [*test, *query, *gallery])))
+
+
+def overlap_caveat(train: Sequence[Sample], test: Sequence[Sample]) -> str:
+    """Empty unless the splits share names. That is a caveat and not an error, as numbering may just start again."""
+    tested = set(identities_of(test))
+    shared = len(tested.intersection(identities_of(train)))
+    return f"{shared} of {len(tested)} test identities are also named in training" if shared else ""
 
 
 def with_caveat(protocols: Sequence[Protocol], caveat: str) -> list[Protocol]:

@@ -1,6 +1,6 @@
 """CMC, mAP and mINP under the four rules that the public evaluators use."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -69,8 +69,12 @@ def rank_blocks(
     query_cameras: ArrayLike | None,
     gallery_cameras: ArrayLike | None,
     rule: Rule,
+    comparable: Callable[[slice], NDArray[np.bool_]] | None = None,
 ) -> RankMetrics:
-    """`rank_metrics` for distances that arrive some rows at a time, so that the matrix need never exist."""
+    """`rank_metrics` for distances that arrive some rows at a time, so that the matrix need never exist.
+
+    `comparable` narrows the rule: for some of the queries, it says which gallery images their rankings may count.
+    """
     if rule not in get_args(Rule):
         raise ReidError(f"There is no rule {rule!r}. Choose from {', '.join(get_args(Rule))}.")
     query_ids, gallery_ids = np.asarray(query_ids), np.asarray(gallery_ids)
@@ -91,7 +95,8 @@ def rank_blocks(
         for start in range(0, len(block), rows_at_once):
             part = block[start : start + rows_at_once]
             rows = slice(done, done + len(part))
-            results.append(_rank(part, queries[rows, None], gallery, query_cameras[rows, None], gallery_cameras, rule))
+            labels = queries[rows, None], gallery, query_cameras[rows, None], gallery_cameras
+            results.append(_rank(part, *labels, rule, comparable(rows) if comparable else None))
             done += len(part)
     first_places, precisions, penalties = map(np.concatenate, zip(*results, strict=True))
     if not first_places.size:
@@ -108,6 +113,7 @@ def _rank(
     query_cameras: NDArray[Any],
     gallery_cameras: NDArray[Any],
     rule: Rule,
+    comparable: NDArray[np.bool_] | None,
 ) -> tuple[NDArray[Any], ...]:
     """The first match's place (from 0), AP and INP of each query that has a possible match.
 
@@ -122,6 +128,8 @@ def _rank(
         counted = np.ones_like(same)
     else:
         counted = ~(same & (gallery_cameras[order] == query_cameras))
+    if comparable is not None:
+        counted &= np.take_along_axis(comparable, order, axis=1)
 
     # One entry for each true match, ordered by query and then by rank.
     rows, columns = np.nonzero(same & counted)

@@ -12,8 +12,10 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.progress import progress
 from reid_fast.core.types import Color, Vectors
 from reid_fast.data.dataset import Protocol, Sample
+from reid_fast.data.tracks import can_be_scored
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.metrics import NO_POSSIBLE_MATCH, rank_blocks
+from reid_fast.evaluation.tracks import NO_COMPARABLE_TRACKS, ComparableTracks
 
 _IMAGES_PER_UPDATE = 512
 _DISTANCES_PER_BLOCK = 1 << 26
@@ -77,12 +79,14 @@ def require_matchable(protocols: Sequence[Protocol]) -> None:
     if not protocols:
         raise ReidError("The data set has no test images. Add a test folder with identities not trained on.")
     if not all(map(matchable, protocols)):
-        raise ReidError(NO_POSSIBLE_MATCH)
+        raise ReidError(NO_POSSIBLE_MATCH if protocols[0].seen_together is None else NO_COMPARABLE_TRACKS)
 
 
 def matchable(protocol: Protocol) -> bool:
-    """Whether any query has a possible match, gallery_vectors before anything is embedded."""
+    """Whether any query has a possible match. It needs no embeddings."""
     trial = protocol.trials[0]
+    if protocol.seen_together is not None:
+        return can_be_scored(trial, protocol.seen_together)
     cameras = defaultdict(set)
     for sample in trial.gallery:
         cameras[sample.identity].add(sample.camera)
@@ -117,7 +121,8 @@ def score(protocols: Sequence[Protocol], vectors: Vectors, rerank: bool = False)
             query, gallery = labels_of[id(trial.query)], labels_of[id(trial.gallery)]
             blocks = (_reranked if rerank else _distances)(vectors, query.rows, gallery.rows)
             labels = query.identities, gallery.identities, query.cameras, gallery.cameras
-            trials.append(rank_blocks(blocks, *labels, protocol.rule))
+            comparable = None if protocol.seen_together is None else ComparableTracks(trial, protocol.seen_together)
+            trials.append(rank_blocks(blocks, *labels, protocol.rule, comparable))
         figures = np.mean([[*m.cmc[[0, 4, 9, 19]], m.mean_ap, m.mean_inp] for m in trials], axis=0).tolist()
         cmc = np.mean([m.cmc[:20] for m in trials], axis=0).tolist()
         name = f"{protocol.name}, re-ranked" if rerank else protocol.name

@@ -10,8 +10,17 @@ from pathlib import Path
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import sha256
-from reid_fast.data.dataset import Dataset, Sample, hold_out, identities_of, modalities_of, protocols_among
+from reid_fast.data.dataset import (
+    Dataset,
+    Sample,
+    SeenTogether,
+    hold_out,
+    identities_of,
+    modalities_of,
+    protocols_among,
+)
 from reid_fast.data.preprocess import decode
+from reid_fast.data.validation import hold_out_tracks
 from reid_fast.evaluation.protocols import matchable
 from reid_fast.formats.recipe import Recipe
 from reid_fast.formats.run import ExtraInputs
@@ -37,6 +46,7 @@ class TrainingInputs:
     validation: Sequence[Sample]
     unlabelled: Sequence[Sample]
     digest: str  # so that --resume notices a change in any of them
+    seen_together: SeenTogether | None  # the data set's
 
     @classmethod
     def gather(cls, recipe: Recipe, dataset: Dataset, extra: ExtraInputs) -> "TrainingInputs":
@@ -65,7 +75,7 @@ class TrainingInputs:
             unlabelled = unlabelled_samples(Path(extra.unlabelled), modalities_of(samples), dataset.root)
             listing += [os.path.relpath(sample.path, extra.unlabelled) for sample in unlabelled]
         digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
-        return cls(recipe, extra, samples, validation, unlabelled, digest)
+        return cls(recipe, extra, samples, validation, unlabelled, digest, dataset.seen_together)
 
     def trainer(self, checkpoint: Path | None = None) -> Trainer:
         """Check that a step fits in memory, and only then decode the images and fetch the weights.
@@ -125,6 +135,14 @@ def _split(dataset: Dataset, recipe: Recipe) -> tuple[Sequence[Sample], list[Sam
             f"{dataset.root} has {count} training {'identity' if count == 1 else 'identities'}, and the "
             "losses compare different people. Add training images of at least two."
         )
+    if dataset.seen_together is not None:
+        division = hold_out_tracks(dataset.train, dataset.seen_together, recipe.validation)
+        if recipe.validation and not division.validation:
+            logger.warning(
+                "No recording or stretch of time with people seen together can be spared, so this run has no "
+                "validation, and its bundle may get no threshold. More footage with several people in view gives both."
+            )
+        return division
     samples, validation = hold_out(dataset.train, recipe.validation, salt="validation")
     keeps_every_modality = modalities_of(samples) == modalities_of(dataset.train)
     if validation and keeps_every_modality and all(map(matchable, protocols_among(validation))):

@@ -19,11 +19,12 @@ from torch import Tensor
 from reid_fast.core.errors import ReidError
 from reid_fast.core.files import staged
 from reid_fast.core.progress import progress
-from reid_fast.data.dataset import Protocol, identities_of, modalities_of, protocols_among
+from reid_fast.data.dataset import Protocol, identities_of, modalities_of
 from reid_fast.data.fingerprints import fingerprints_of, save_fingerprints, training_fingerprints
 from reid_fast.data.generated import generated_set
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.runs import data_of
+from reid_fast.data.validation import validation_protocols
 from reid_fast.embedder import diverged
 from reid_fast.evaluation.protocols import evaluate
 from reid_fast.formats import run as runs
@@ -143,7 +144,7 @@ def _train_to_end(run: Run, inputs: TrainingInputs, trainer: Trainer) -> None:
         inherited = [training_fingerprints(Path(folder)) for folder in earlier_models]
         save_fingerprints(fingerprints_of(inputs.samples).union(*inherited), run.folder)
         rewind_log(run.folder, trainer.done)
-    validation = protocols_among(inputs.validation)
+    validation = validation_protocols(inputs.validation, inputs.seen_together)
     steps_per_validation = math.ceil(trainer.steps / run.recipe.validations)
     saved_at = time.monotonic()
     for line in _log_lines(trainer, steps_per_validation):
@@ -195,7 +196,8 @@ def _as_reference(run: Run, trainer: Trainer) -> Iterator[Reference]:
 
 def _validate(reference: Reference, protocol: Protocol, step: int) -> dict[str, Any]:
     (scores,) = evaluate(reference, [protocol])
-    logger.info(f"Step {step}, validation: rank-1 {scores.rank1:.1%}, mAP {scores.mean_ap:.1%}")
+    caveat = "" if protocol.seen_together is None else f"; {protocol.name}"
+    logger.info(f"Step {step}, validation: rank-1 {scores.rank1:.1%}, mAP {scores.mean_ap:.1%}{caveat}")
     return asdict(scores)
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import Dataset
 from reid_fast.data.folders import subfolders
-from reid_fast.data.layouts import envi, own, table
+from reid_fast.data.layouts import envi, harvested, own, table
 from reid_fast.data.layouts.market import read_market, read_prai
 from reid_fast.data.layouts.visible_infrared import read_llcm, read_regdb, read_sysu
 
-_READERS = (read_sysu, read_regdb, read_llcm, read_market, read_prai, envi.read, table.read, own.read)
+_READERS = (harvested.read, read_sysu, read_regdb, read_llcm, read_market, read_prai, envi.read, table.read, own.read)
 _MAX_WRAPPING_FOLDERS = 3
 _EXPECTED = (
     "Arrange the crops as train/<identity>/*.jpg or [train|test]/{visible,infrared}/<identity>/*.jpg, "

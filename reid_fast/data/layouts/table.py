@@ -1,4 +1,7 @@
-"""A CSV list with the columns path, identity and modality, and optionally camera and split."""
+"""A CSV list with the columns path, identity and modality, and optionally camera and split.
+
+With the column track in place of identity, it is a list of unlinked tracks.
+"""
 
 import csv
 import io
@@ -10,6 +13,7 @@ from typing import NamedTuple
 from reid_fast.core.errors import ReidError
 from reid_fast.data.dataset import SPLITS, Dataset, Sample, from_splits
 from reid_fast.data.folders import MODALITY_FOLDERS, Locator, entries, fold_label, fold_name
+from reid_fast.data.layouts import track_list
 from reid_fast.data.text import SPACES, find_separator, read_text, split_row
 
 SUFFIXES = (".csv", ".tsv")
@@ -42,6 +46,7 @@ def read_list(path: Path) -> Dataset:
     files = Locator(path.parent)
     cameras: dict[str, int] = {}
     rows: dict[Path, _Row] = {}
+    track_labels, lists_tracks = track_list.TrackLabels(), False
     for line, cells in _rows(path):
         where = f"Line {line} of {path}"
         if missing := [name for name, cell in cells.items() if not cell]:
@@ -55,8 +60,12 @@ def read_list(path: Path) -> Dataset:
         image = files.find(cells["path"])
         if image is None or not image.is_file():
             raise ReidError(f"{where} names {cells['path']!r}, which is not a file under {path.parent}. Correct it.")
-        camera_name = fold_label(cells["camera"]) if "camera" in cells else str(image)
-        sample = Sample(image, fold_label(cells["identity"]), modality, cameras.setdefault(camera_name, len(cameras)))
+        if lists_tracks := "track" in cells:
+            sample = track_labels.sample(image, modality, cells, where)
+        else:
+            camera_name = fold_label(cells["camera"]) if "camera" in cells else str(image)
+            camera = cameras.setdefault(camera_name, len(cameras))
+            sample = Sample(image, fold_label(cells["identity"]), modality, camera)
         first = rows.setdefault(image, _Row(line, split, sample))
         if (first.split, first.sample) != (split, sample):
             raise ReidError(f"{where} labels {cells['path']} differently from line {first.line}. Delete one of them.")
@@ -64,7 +73,7 @@ def read_list(path: Path) -> Dataset:
     splits: dict[str | None, list[Sample]] = {}
     for _, row in sorted(rows.items()):
         splits.setdefault(row.split, []).append(row.sample)
-    return from_splits(path.parent, "csv", splits)
+    return track_list.dataset_of(path, splits) if lists_tracks else from_splits(path.parent, "csv", splits)
 
 
 def _header(text: io.StringIO) -> tuple[int, str, list[str]] | None:
@@ -82,7 +91,11 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [_ALIASES.get(re.sub(r"[ _-]", "", name), name) for name in map(fold_name, cells)]
+    return [_aliased(name, _ALIASES) for name in map(fold_name, cells)]
+
+
+def _aliased(name: str, aliases: dict[str, str]) -> str:
+    return aliases.get(re.sub(r"[ _-]", "", name), name)
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -91,10 +104,15 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     found = _header(text)
     if found is None:
         raise ReidError(f"{path} has no header. Start it with the line: path,identity,modality,camera")
-    above, separator, header = found
-    if absent := [name for name in _REQUIRED if name not in header]:
+    above, separator, as_written = found
+    header = as_written
+    columns: tuple[str, ...] = _COLUMNS
+    if "identity" not in header:
+        header = [_aliased(name, track_list.ALIASES) for name in header]
+        columns = track_list.COLUMNS if "track" in header else _COLUMNS
+    if absent := [name for name in columns[: len(_REQUIRED)] if name not in header]:
         raise ReidError(f"{path} has no column named {absent[0]}. Add it, or rename the one that holds it.")
-    if twice := [name for name in _COLUMNS if header.count(name) > 1]:
+    if twice := [name for name in columns if header.count(name) > 1]:
         raise ReidError(f"{path} has two columns for the {twice[0]}. Rename one.")
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
     try:
@@ -102,8 +120,8 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             number = above + reader.line_num
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise ReidError(f"Line {number} of {path} has more cells than the header. Quote its path.")
-            if any(cell.strip() for cell in cells) and _names(cells) != header:
+            if any(cell.strip() for cell in cells) and _names(cells) != as_written:
                 padded = zip(header, [*cells, *[""] * len(header)], strict=False)
-                yield number, {name: cell.strip() for name, cell in padded if name in _COLUMNS}
+                yield number, {name: cell.strip() for name, cell in padded if name in columns}
     except csv.Error as error:
         raise ReidError(f"{path} is not valid CSV ({error}). Check its quotes.") from error
