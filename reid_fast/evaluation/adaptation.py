@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from reid_fast.core.errors import ReidError
@@ -24,6 +25,7 @@ MIN_CROPS, MAX_CROPS = 40, 1000
 MIN_PEOPLE = 5
 _SAME_PERSON = 2.5  # the distance within which two crops pass for one person, as a multiple of a mirrored crop's
 _GROUPS = 8  # of similar crops, which stand for people where the subspace is cross-validated
+_NOVELTY_ALLOWED = 1  # deviations: new people, and the cameras that share a gallery, lie up to this much further out
 
 
 def measure_camera(
@@ -99,6 +101,7 @@ def statistics_of(vectors: Vectors) -> CameraStatistics:
     scores = (adapted @ adapted.T)[np.triu_indices(len(adapted), 1)]
     closest_distance = 1 + float(np.quantile(scores, CLOSEST_SHARE))
     subspace = measure_subspace(adapted[_similar_groups(adapted)])
+    subspace = structs.replace(subspace, usual=subspace.usual + _NOVELTY_ALLOWED * subspace.deviation)
     return CameraStatistics(len(vectors), mean.astype("<f4").tobytes(), closest_distance, subspace)
 
 

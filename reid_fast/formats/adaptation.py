@@ -11,8 +11,6 @@ from reid_fast.core.types import Modality, Vectors
 from reid_fast.formats.calibration import Calibration, Pair, Subspace
 
 CLOSEST_SHARE = 0.05  # of the pairs of strangers: few enough to stand for the tail, and enough to measure
-# A mean is taken from some people, so all others keep a small offset in common, which brings them closer together.
-_MARGIN = 0.92
 _LEAST_DISTANCE = 1e-6
 
 
@@ -50,7 +48,7 @@ def adapted_calibration(unadapted: Calibration, adaptation: Adaptation) -> Calib
     for pair in unadapted.pairs:
         if pair.query in adaptation and pair.enrolled in adaptation:
             closeness = min(_closeness(unadapted, adaptation, side) for side in (pair.query, pair.enrolled))
-            stretch = _MARGIN * closeness / _median_distance(pair)
+            stretch = closeness / _median_distance(pair)
             pairs.append(replace(pair, scores=[1 - stretch * (1 - score) for score in pair.scores]))
     return replace(
         unadapted,
