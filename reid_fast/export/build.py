@@ -15,9 +15,9 @@ from reid_fast.core.types import Modality
 from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.data.fingerprints import save_fingerprints, training_fingerprints
 from reid_fast.data.layouts import read_dataset
-from reid_fast.data.runs import data_of, validation_samples
+from reid_fast.data.runs import data_of
 from reid_fast.embedder import Embedder
-from reid_fast.evaluation.calibration import calibrate
+from reid_fast.evaluation.calibration import calibrate, describe_reach, held_out_samples
 from reid_fast.evaluation.protocols import samples_of
 from reid_fast.export import deepstream
 from reid_fast.export.fp16 import emulated
@@ -99,7 +99,7 @@ class _TrainedSource(_Source):
     def store(self, folder: Path, dataset: Dataset | None) -> None:
         shutil.copyfile(self.reference.weights, folder / bundles.WEIGHTS)
         if self.run and dataset and dataset.root.resolve() == data_of(self.run).resolve():
-            _store_calibration(self.reference, validation_samples(self.run, dataset), folder, "The run held out")
+            _store_calibration(self.reference, held_out_samples(self.run, dataset), dataset, folder, "The run held out")
         if fingerprints := training_fingerprints(self.reference.folder, dataset):
             save_fingerprints(fingerprints, folder)
 
@@ -118,7 +118,7 @@ class _ImportedSource(_Source):
         (folder / bundles.SOURCE).write_bytes(self.reference.serialised)
         if dataset:  # its training split may be what the model was trained on
             logger.info(f"Setting the threshold on the test people of {dataset.root}, who have to be new to the model.")
-            _store_calibration(self.reference, samples_of(dataset.protocols), folder, "The test split has")
+            _store_calibration(self.reference, samples_of(dataset.protocols), dataset, folder, "The test split has")
         elif self.bundle is None:
             logger.warning("Without --data, the bundle has no threshold. Set one with: reid-fast gallery calibrate")
 
@@ -216,11 +216,19 @@ def _write(folder: Path, source: _Source, dataset: Dataset | None, options: Opti
     return probe_sets
 
 
-def _store_calibration(reference: Embedder, held_out: Sequence[Sample], folder: Path, origin: str) -> None:
+def _store_calibration(
+    reference: Embedder, held_out: Sequence[Sample], dataset: Dataset, folder: Path, origin: str
+) -> None:
     """`origin` begins the warning that there are too few people."""
+    has_tracks = dataset.seen_together is not None
     try:
-        calibration = calibrate(reference, held_out, DEFAULT_RATE)
-    except ReidError:
-        logger.warning(f"{origin} too few people to set a threshold. Set one with: reid-fast gallery calibrate")
-    else:
-        (folder / bundles.CALIBRATION).write_bytes(msgspec.json.encode(calibration))
+        calibration = calibrate(reference, held_out, DEFAULT_RATE, dataset.seen_together)
+    except ReidError as error:
+        if has_tracks:
+            logger.warning(f"The bundle has no threshold. {error} Then build again.")
+        else:
+            logger.warning(f"{origin} too few people to set a threshold. Set one with: reid-fast gallery calibrate")
+        return
+    (folder / bundles.CALIBRATION).write_bytes(msgspec.json.encode(calibration))
+    if has_tracks:
+        logger.info(describe_reach(calibration))
