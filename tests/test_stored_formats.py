@@ -9,6 +9,7 @@ included, and in `embeddings.txt` what its run gave for `block_pictures()`. Each
 generated people, with all but 3% of its larger weights held at zero so that it compresses. Add one for each release.
 An `imported` one is `network()` of test_imported.py, and its embeddings are what that ONNX file gave.
 0.3.0-edge-int8 also holds its `run`, one of that run's training pictures, and a calibrated gallery, `team.db`.
+format3-adapted is 0.3.0-imported adapted to the cameras `warm` and `heat` of test_adapting.py, with a gallery too.
 
 tests/stored/detectors/<format>.tar.xz holds a `run` of the thermal detector, thinned like the bundles, and in
 `found.txt` the boxes and scores that it gave for `warm_figures()`.

@@ -25,7 +25,7 @@ def adapt(
     modality: Annotated[
         ModalityName | None, Option(case_sensitive=False, help="Of the crops, or the one to take of two.")
     ] = None,
-    camera: Annotated[int | None, Option(help="Which of a data set's cameras.")] = None,
+    camera: Annotated[list[int] | None, Option(help="Which of a data set's cameras. Repeat it for several.")] = None,
     black_hot: BlackHot = False,
     backend: BackendOption = BackendChoice.auto,
     overwrite: Overwrite = False,
@@ -36,7 +36,7 @@ def adapt(
         crops,
         out,
         modality_of(modality, black_hot),
-        camera=camera,
+        cameras=camera or (),
         color=color_of(black_hot),
         backend=backend.value,
         overwrite=overwrite,

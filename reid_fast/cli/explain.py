@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from reid_fast.cli.options import Model, Overwrite
+from reid_fast.core.errors import ReidError
 from reid_fast.core.overwrite import check_outputs
 
 
@@ -23,6 +24,8 @@ def explain(
     from reid_fast.models.trained import Trained
 
     trained = Trained.open(model)
+    if trained.bundle and trained.bundle.manifest.is_adapted:
+        raise ReidError(f"{model} is adapted to one camera, and this explains a network. Give the model it came from.")
     dataset = read_dataset(data, trained.trial)
     folder = out or Path("pictures") / model.resolve().name
     images = [sample.path for sample in (*dataset.train, *samples_of(dataset.protocols))]

@@ -99,10 +99,10 @@ def statistics_of(vectors: Vectors) -> CameraStatistics:
     # Centred, strangers' scores lie about evenly around 0. The highest scores are those of one person's crops, so the
     # lowest ones are measured in their place.
     scores = (adapted @ adapted.T)[np.triu_indices(len(adapted), 1)]
-    closest_distance = 1 + float(np.quantile(scores, CLOSEST_SHARE))
+    closest_score = -float(np.quantile(scores, CLOSEST_SHARE))
     subspace = measure_subspace(adapted[_similar_groups(adapted)])
     subspace = structs.replace(subspace, usual=subspace.usual + _NOVELTY_ALLOWED * subspace.deviation)
-    return CameraStatistics(len(vectors), mean.astype("<f4").tobytes(), closest_distance, subspace)
+    return CameraStatistics(len(vectors), mean.astype("<f4").tobytes(), closest_score, subspace)
 
 
 def _similar_groups(vectors: Vectors) -> NDArray[np.intp]:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 import msgspec
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import ArrayLike, NDArray
 
 from reid_fast.core.types import Modality, Vectors
 from reid_fast.formats.calibration import Calibration, Pair, Subspace
 
 CLOSEST_SHARE = 0.05  # of the pairs of strangers: few enough to stand for the tail, and enough to measure
-_LEAST_DISTANCE = 1e-6
+_LEAST = 1e-6  # keeps a distance or a score that is divided by above 0
 
 
 class CameraStatistics(msgspec.Struct, frozen=True):
@@ -19,7 +20,7 @@ class CameraStatistics(msgspec.Struct, frozen=True):
 
     crops: int  # how many were measured
     mean: bytes  # of the unadapted embeddings: D little-endian float32 values
-    closest_distance: float  # within which lie the closest 5% of the pairs of strangers, once adapted
+    closest_score: float  # which the closest 5% of the pairs of strangers exceed, once adapted
     subspace: Subspace  # in which the adapted embeddings lie
 
 
@@ -42,14 +43,13 @@ def adapted_calibration(unadapted: Calibration, adaptation: Adaptation) -> Calib
 
     Subtracting a mean leaves the differences between vectors as they are, and puts the median pair of strangers at a
     cosine distance of 1. So it stretches all distances by about one factor, and their tail keeps its shape. Where a
-    camera's own strangers lie closer than that predicts, the distances shrink to match.
+    camera's own strangers differ in fewer directions, their scores spread wider, and the tail is widened to match.
     """
     pairs = []
     for pair in unadapted.pairs:
         if pair.query in adaptation and pair.enrolled in adaptation:
-            closeness = min(_closeness(unadapted, adaptation, side) for side in (pair.query, pair.enrolled))
-            stretch = closeness / _median_distance(pair)
-            pairs.append(replace(pair, scores=[1 - stretch * (1 - score) for score in pair.scores]))
+            widening = max(_widening(unadapted, adaptation, side) for side in (pair.query, pair.enrolled))
+            pairs.append(replace(pair, scores=np.tanh(widening * _fisher_z(_stretched(pair).scores)).tolist()))
     return replace(
         unadapted,
         pairs=pairs,
@@ -58,13 +58,20 @@ def adapted_calibration(unadapted: Calibration, adaptation: Adaptation) -> Calib
     )
 
 
-def _median_distance(pair: Pair) -> float:
-    return max(1 - pair.scores[0], _LEAST_DISTANCE)
+def _stretched(pair: Pair) -> Pair:
+    """With every distance divided by the median one."""
+    median_distance = max(1 - pair.scores[0], _LEAST)
+    return replace(pair, scores=[1 - (1 - score) / median_distance for score in pair.scores])
 
 
-def _closeness(unadapted: Calibration, adaptation: Adaptation, modality: Modality) -> float:
-    """The distance of a camera's closest strangers as a share of what the calibration predicts, and at most 1."""
+def _fisher_z(scores: ArrayLike) -> NDArray[np.float64]:
+    """Cosines on a scale where having fewer directions widens their spread by about one factor throughout."""
+    return np.arctanh(np.clip(scores, _LEAST, 1 - _LEAST))
+
+
+def _widening(unadapted: Calibration, adaptation: Adaptation, modality: Modality) -> float:
+    """How much wider a camera's strangers' scores spread than the calibration predicts, and at least 1."""
     pair = unadapted.pair(modality, modality)
     assert pair is not None  # every modality that was measured was compared with itself
-    predicted = max(1 - pair.score_exceeded_by(CLOSEST_SHARE), _LEAST_DISTANCE) / _median_distance(pair)
-    return min(adaptation[modality].closest_distance / predicted, 1)
+    predicted = _stretched(pair).score_exceeded_by(CLOSEST_SHARE)
+    return max(float(_fisher_z(adaptation[modality].closest_score) / _fisher_z(predicted)), 1)

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import msgspec
@@ -34,7 +34,7 @@ def adapt(
     out: str | os.PathLike[str],
     modality: Modality | None = None,
     *,
-    camera: int | None = None,
+    cameras: Collection[int] = (),
     color: Color = "rgb",
     backend: BackendName = "auto",
     threads: int | None = None,
@@ -48,7 +48,7 @@ def adapt(
             or data sets. A few hundred, of twenty people or more, are enough.
         out: The new bundle's folder.
         modality: That of crops whose folders name none. Those that are known to be of the other are left out.
-        camera: Which of a data set's cameras, where it has several of one modality.
+        cameras: The numbers of those to take, where a data set has several of one modality. An error lists them.
         color: As for `embed`.
         backend: As for `load`. The copy runs on every back end.
         threads: As for `load`.
@@ -67,7 +67,7 @@ def adapt(
     check_bundle_folder(target, folder, overwrite)
     check_outputs([target], [Path(each) for each in sources if isinstance(each, str | os.PathLike)], overwrite)
     with load(folder, backend, threads=threads) as loaded:
-        measured = _measure(loaded.unadapted, sources, modality, camera, color)
+        measured = _measure(loaded.unadapted, sources, modality, cameras, color)
     with staged(target, overwrite) as draft:
         _write_copy(bundle, {**bundle.adaptation(), **measured}, draft)
         check_bundle_folder(target, folder, overwrite)
@@ -75,14 +75,14 @@ def adapt(
 
 
 def _measure(
-    model: Embedder, sources: list[ImageSource], modality: Modality | None, camera: int | None, color: Color
+    model: Embedder, sources: list[ImageSource], modality: Modality | None, cameras: Collection[int], color: Color
 ) -> Adaptation:
     if modality is not None:
         model.modality_of([], modality)  # refuses one that the model lacks
     found = []
     for source in sources:
         if isinstance(source, str | os.PathLike):
-            found += crops_in(Path(source), model, modality, camera)
+            found += crops_in(Path(source), model, modality, cameras)
         else:
             found.append(CameraCrop(source, model.modality_of([source], modality), track=None))
     if not found:

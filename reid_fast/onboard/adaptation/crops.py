@@ -3,7 +3,7 @@
 import logging
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality
 from reid_fast.data.dataset import Dataset
 from reid_fast.data.folders import IMAGE_SUFFIXES
-from reid_fast.data.layouts import read_dataset, table
+from reid_fast.data.layouts import harvested, read_dataset, table
 from reid_fast.data.preprocess import ImageSource
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.adaptation import MAX_CROPS, evenly_spread, rows_by_camera
@@ -35,19 +35,19 @@ class CameraCrop(NamedTuple):
     track: tuple[Path, str] | None  # its source, and its track or identity there; None where that is not known
 
 
-def crops_in(source: Path, model: Embedder, modality: Modality | None, camera: int | None) -> list[CameraCrop]:
-    """The crops of at most one camera in each modality.
+def crops_in(source: Path, model: Embedder, modality: Modality | None, cameras: Collection[int]) -> list[CameraCrop]:
+    """The crops that one source has of the camera, or of the visible and the infrared one.
 
     Args:
         source: A picture, a folder of them, a record or a data set.
         model: The one to adapt.
         modality: That of pictures whose folders name none. Those that are known to be of the other are left out.
-        camera: Which of a data set's cameras.
+        cameras: Which of a data set's cameras. It may be empty if the set has one in each modality.
     """
     dataset = None if is_record(source) else _as_dataset(source, model.trial)
     if dataset:
-        found = _in_dataset(dataset, modality, camera)
-    elif camera is not None:
+        found = _in_dataset(dataset, modality, cameras)
+    elif cameras:
         raise ReidError(f"{source} is not a data set, so it has no numbered cameras. Leave out --camera.")
     else:
         found = _in_record(source) if is_record(source) else _in_folder(source, model, modality)
@@ -66,30 +66,38 @@ def balanced(crops: Iterable[CameraCrop]) -> list[ImageSource]:
 
 
 def _as_dataset(source: Path, trial: int) -> Dataset | None:
-    """None for plain pictures. A list's faults are reported, as its folder may hold several cameras' crops."""
+    """None for plain pictures. The faults of a harvest or a list are reported, as it may hold several cameras."""
     if source.is_file():
         return None if source.suffix.lower() in IMAGE_SUFFIXES else read_dataset(source, trial)
-    if source.is_dir() and (listed := table.read(source, trial)):
-        return listed
+    if source.is_dir() and (described := harvested.read(source, trial) or table.read(source, trial)):
+        return described
     try:
         return read_dataset(source, trial)
     except ReidError:
         return None
 
 
-def _in_dataset(dataset: Dataset, modality: Modality | None, camera: int | None) -> Iterator[CameraCrop]:
-    """From the training split where there is one, so that scores on the test split stay fair."""
-    samples = dataset.train or samples_of(dataset.protocols)
-    cameras = rows_by_camera(samples)
-    chosen = [(own, number) for own, number in cameras if modality in (None, own) and camera in (None, number)]
-    has_one_for_each_modality = len({own for own, _ in chosen}) == len(chosen)
-    if not (chosen and has_one_for_each_modality):
-        listing = "; ".join(
-            f"{number} ({own}, {len(rows):,} crops such as {samples[rows[0]].path})"
-            for (own, number), rows in cameras.items()
+def _in_dataset(dataset: Dataset, modality: Modality | None, numbers: Collection[int]) -> Iterator[CameraCrop]:
+    """A camera's test images are taken only if it has no training images, so that scores on them stay fair."""
+    cameras = {
+        key: [split[row] for row in rows]
+        for split in (samples_of(dataset.protocols), dataset.train)
+        for key, rows in rows_by_camera(split).items()
+    }
+    offered = [(own, number) for own, number in cameras if modality in (None, own)]
+    chosen = [(own, number) for own, number in offered if number in numbers or not numbers]
+    is_ambiguous = not numbers and len({own for own, _ in chosen}) < len(chosen)
+    is_unknown = not set(numbers) <= {number for _, number in offered}
+    if is_ambiguous or is_unknown:
+        listing = "".join(
+            f"\n  {number}: {own}, {len(samples):,} crops such as {samples[0].path}"
+            for (own, number), samples in sorted(cameras.items())
         )
-        raise ReidError(f"Choose one of the cameras of {dataset.root} with --camera. They are: {listing}.")
-    for sample in (samples[row] for key in chosen for row in cameras[key]):
+        raise ReidError(
+            f"Choose among the cameras of {dataset.root} with --camera. Repeat it for the visible and the infrared "
+            f"camera of a pair, and for recordings that one camera took:{listing}"
+        )
+    for sample in (sample for key in chosen for sample in cameras[key]):
         yield CameraCrop(sample.path, sample.modality, (dataset.root, sample.identity))
 
 
