@@ -19,6 +19,7 @@ from reid_fast.cli.detector import detector
 from reid_fast.cli.evaluate import evaluate
 from reid_fast.cli.experiment import experiment
 from reid_fast.cli.explain import explain
+from reid_fast.cli.harvest import HarvestCommand, harvest
 from reid_fast.cli.options import Command
 from reid_fast.cli.review import review
 from reid_fast.cli.search import search
@@ -28,6 +29,7 @@ from reid_fast.core.errors import OUT_OF_MEMORY, ReidError
 from reid_fast.core.urls import without_urls
 
 _COMMANDS: tuple[Command, ...] = (
+    harvest,
     data,
     train,
     experiment,
@@ -62,7 +64,7 @@ def _app(description: str, commands: Mapping[str, Command]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name, command in commands.items():
-        app.command(name)(command)
+        app.command(name, cls=HarvestCommand if command is harvest else None)(command)
     return app
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from fractions import Fraction
 from io import TextIOBase
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import av
 
@@ -52,6 +52,22 @@ class FrameResult(NamedTuple):
     unix_time: float | None = None  # for a live source
     is_unreadable: bool = False
     pair: PairResult | None = None  # with two cameras
+
+
+class Sink(Protocol):
+    """Where a frame loop's results go: to `Outputs`, or into a harvest."""
+
+    @property
+    def wants_pictures(self) -> bool:
+        """Whether the tracks are to be drawn on the frames."""
+
+    @property
+    def all_gone(self) -> bool:
+        """Whether nothing more is wanted, which ends the loop."""
+
+    def write_picture(self, picture: Pixels, time: float) -> None: ...
+
+    def write_tracks(self, result: FrameResult, is_last: bool = False) -> None: ...
 
 
 def json_line(result: FrameResult, events: Sequence[Event] = ()) -> str:

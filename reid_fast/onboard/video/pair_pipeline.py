@@ -3,17 +3,17 @@
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from reid_fast.core.types import Modality
 from reid_fast.onboard.blas import one_blas_thread
-from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.two_cameras.alignment import Alignment
 from reid_fast.onboard.tracking.two_cameras.tracker import TwoCameraTracker
-from reid_fast.onboard.video.outputs import FrameResult, Outputs, PairResult
+from reid_fast.onboard.video.outputs import FrameResult, PairResult, Sink
 from reid_fast.onboard.video.pair_annotation import PairAnnotator
 from reid_fast.onboard.video.pairs import SideBySide, TwoSources
-from reid_fast.onboard.video.pipeline import Camera, Stages, Summary, marking_the_last, with_progress
+from reid_fast.onboard.video.pipeline import Camera, FrameLoop, Stages, Summary, marking_the_last, with_progress
 
 
 class PairSummary(NamedTuple):
@@ -25,7 +25,7 @@ class PairSummary(NamedTuple):
 
 @one_blas_thread()
 def track_pair(
-    pair: TwoSources | SideBySide, cameras: Mapping[Modality, Camera], tracker: TwoCameraTracker, outputs: Outputs
+    pair: TwoSources | SideBySide, cameras: Mapping[Modality, Camera], tracker: TwoCameraTracker, outputs: Sink
 ) -> PairSummary:
     """Track people until both videos end or are stopped, or no output has a reader left.
 
@@ -35,8 +35,7 @@ def track_pair(
         tracker: Follows them.
         outputs: Where the tracks go. The caller closes them.
     """
-    before, after = Stopwatch(), Stopwatch()  # the stages before the tracker's own, and after them
-    annotator, videos = PairAnnotator(), list(pair.videos.values())
+    loop, annotator, videos = FrameLoop(outputs), PairAnnotator(), list(pair.videos.values())
     last: FrameResult | None = None
     alignment, count, aligned = None, 0, 0
 
@@ -52,22 +51,12 @@ def track_pair(
             unix_time = round(time.time(), 3) if is_live else None
             seconds = moment["visible"].time if "visible" in moment else moment["infrared"].time + tracker.best_offset
             for modality, frame in moment.items():
-                if is_live:  # waiting for the camera is not a cost
-                    before.restart()
-                camera = cameras[modality]
-                boxes, scores = camera.look(frame, before)
-                tracks = tracker.update(camera.pixels, boxes, modality, frame.time, scores, camera.color)
-                before.restart()
+                tracks = loop.track(frame, cameras[modality], tracker)
 
-            after.restart()
             # Once the offset is found, the camera that is behind catches up, and meanwhile the time stands still.
             has_advanced = last is None or seconds > last.time
             seconds = max(seconds, last.time if last else 0.0)
             running = {modality: camera for modality, camera in cameras.items() if tracker.is_running(modality)}
-            if outputs.wants_pictures and has_advanced:
-                pictures = {modality: camera.original for modality, camera in running.items()}
-                outputs.write_picture(annotator.draw(pictures, tracks, tracker.alignment, seconds, unix_time), seconds)
-                after.lap("video output")
             numbers = {modality: camera.number for modality, camera in running.items()}
             last = FrameResult(
                 seconds,
@@ -78,18 +67,16 @@ def track_pair(
                 not all(cameras[modality].is_readable for modality in moment),
                 PairResult(numbers.get("infrared"), tracker.alignment),
             )
-            outputs.write_tracks(last, is_last)
-            after.lap("text output")
-            after.end_frame()
+            pictures = {modality: camera.original for modality, camera in running.items()}
+            draw = partial(annotator.draw, pictures, tracks, tracker.alignment, seconds, unix_time)
+            loop.write(last, draw if has_advanced else None, is_last)
             count, aligned = count + 1, aligned + (tracker.alignment is not None)
             alignment = tracker.alignment or alignment
             if outputs.all_gone:
                 break
-            before.restart()
         was_stopped = outputs.all_gone or any(video.stopped for video in videos)
     summaries = {
         modality: camera.summary(pair.videos[modality], was_stopped or modality in pair.errors)
         for modality, camera in cameras.items()
     }
-    stages = before.percentiles() | tracker.stopwatch.percentiles() | after.percentiles()
-    return PairSummary(summaries, stages, aligned / max(count, 1), alignment)
+    return PairSummary(summaries, loop.stages(tracker), aligned / max(count, 1), alignment)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
@@ -19,9 +20,11 @@ from reid_fast.onboard.blas import one_blas_thread
 from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
+from reid_fast.onboard.tracking.results import Track
 from reid_fast.onboard.tracking.tracker import Tracker
+from reid_fast.onboard.tracking.two_cameras.tracker import TwoCameraTracker
 from reid_fast.onboard.video.annotation import Annotator
-from reid_fast.onboard.video.outputs import FrameResult, Outputs
+from reid_fast.onboard.video.outputs import FrameResult, Sink
 from reid_fast.onboard.video.reader import Video, VideoFrame
 
 logger = logging.getLogger(__name__)
@@ -131,8 +134,44 @@ class Camera:
             self.is_readable = True
 
 
+class FrameLoop:
+    """What the loops for one camera and for two share: writing each result, and timing the stages around the tracker.
+
+    Args:
+        outputs: Where the results go.
+    """
+
+    def __init__(self, outputs: Sink) -> None:
+        self._outputs = outputs
+        self._before, self._after = Stopwatch(), Stopwatch()  # the stages before the tracker's own, and after them
+
+    def track(self, frame: VideoFrame, camera: Camera, tracker: Tracker | TwoCameraTracker) -> list[Track]:
+        """Find the people in a frame, and give them to the tracker."""
+        if frame.live:  # waiting for the camera is not a cost
+            self._before.restart()
+        boxes, scores = camera.look(frame, self._before)
+        assert camera.modality  # known from the first frame on
+        tracks = tracker.update(camera.pixels, boxes, camera.modality, frame.time, scores, camera.color)
+        self._before.restart()
+        return tracks
+
+    def write(self, result: FrameResult, draw: Callable[[], Pixels] | None, is_last: bool) -> None:
+        """`draw` gives the result's picture, and is called only if that is wanted."""
+        self._after.restart()
+        if draw and self._outputs.wants_pictures:
+            self._outputs.write_picture(draw(), result.time)
+            self._after.lap("video output")
+        self._outputs.write_tracks(result, is_last)
+        self._after.lap("text output")
+        self._after.end_frame()
+        self._before.restart()
+
+    def stages(self, tracker: Tracker | TwoCameraTracker) -> Stages:
+        return self._before.percentiles() | tracker.stopwatch.percentiles() | self._after.percentiles()
+
+
 @one_blas_thread()
-def track_video(video: Video, camera: Camera, tracker: Tracker, outputs: Outputs) -> tuple[Summary, Stages]:
+def track_video(video: Video, camera: Camera, tracker: Tracker, outputs: Sink) -> tuple[Summary, Stages]:
     """Track people until the video ends or is stopped, or no output has a reader left.
 
     Args:
@@ -141,30 +180,20 @@ def track_video(video: Video, camera: Camera, tracker: Tracker, outputs: Outputs
         tracker: Follows them.
         outputs: Where the tracks go. The caller closes them.
     """
-    before, after = Stopwatch(), Stopwatch()  # the stages before the tracker's own, and after them
-    annotator = Annotator()
+    loop, annotator = FrameLoop(outputs), Annotator()
+
+    def draw(result: FrameResult) -> Pixels:
+        return annotator.draw(for_display(camera.original, "rgb"), result.tracks, result.time, result.unix_time)
+
     with closing(with_progress(marking_the_last(video, [video]), lambda: video.expected_frames)) as frames:
         for frame, is_last in frames:
-            if frame.live:  # waiting for the camera is not a cost
-                before.restart()
             unix_time = round(time.time(), 3) if frame.live else None
-            boxes, scores = camera.look(frame, before)
-            tracks = tracker.update(camera.pixels, boxes, camera.modality, frame.time, scores, camera.color)
-
-            after.restart()
-            if outputs.wants_pictures:
-                picture = annotator.draw(for_display(camera.original, "rgb"), tracks, frame.time, unix_time)
-                outputs.write_picture(picture, frame.time)
-                after.lap("video output")
+            tracks = loop.track(frame, camera, tracker)
             result = FrameResult(frame.time, tracks, tracker.views, camera.number, unix_time, not camera.is_readable)
-            outputs.write_tracks(result, is_last)
-            after.lap("text output")
-            after.end_frame()
+            loop.write(result, partial(draw, result), is_last)
             if outputs.all_gone:
                 break
-            before.restart()
-    stages = before.percentiles() | tracker.stopwatch.percentiles() | after.percentiles()
-    return camera.summary(video, video.stopped or outputs.all_gone), stages
+    return camera.summary(video, video.stopped or outputs.all_gone), loop.stages(tracker)
 
 
 def marking_the_last(frames: Iterator[Item], videos: Sequence[Video]) -> Iterator[tuple[Item, bool]]:
