@@ -53,16 +53,19 @@ def overlaps(a, b):
     return shared / ((a[:, 2:] - a[:, :2]).prod(axis=1)[:, None] + (b[:, 2:] - b[:, :2]).prod(axis=1) - shared)
 
 
-def read_clip(folder, models, boxes_file="det.txt", rate=None, shaken=False):
-    """The shots of a clip at its own rate, and thinned to `rate` frames a second. Shaken, only the second are made."""
+def read_clip(folder, models, boxes_file="det.txt", rate=None, shaken=False, start=0.0):
+    """The shots of a clip at its own rate, and thinned to `rate` frames a second. Shaken, only the second are made.
+
+    Frames before `start`, in seconds, are left out.
+    """
     detections, truth = (np.loadtxt(folder / name, delimiter=",") for name in (boxes_file, "gt.txt"))
     detections[:, 2:4] -= 1  # the format counts pixels from 1
     truth[:, 2:4] -= 1
     has_classes = truth.shape[1] == 9
     full, thinned, cameras, rng = [], [], (CameraMotion(), CameraMotion()), np.random.default_rng(0)
     for frame in find_source(str(folder / "video.mp4")).read():
-        is_due = rate is not None and frame.time >= len(thinned) / rate - 1e-3
-        if shaken and not is_due:
+        is_due = rate is not None and frame.time - start >= len(thinned) / rate - 1e-3
+        if frame.time < start or (shaken and not is_due):
             continue
         pixels = frame.pixels()
         size = pixels.shape[:2]

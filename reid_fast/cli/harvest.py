@@ -154,7 +154,7 @@ def harvest(
     check_harvest_folder(out)
 
     embedder = reid_fast.load(model, backend.value, None if infrared else known_modality)
-    settings = reid_fast.TrackerSettings(min_score=min_score)
+    settings = reid_fast.TrackerSettings(min_score=min_score, report_hidden=True)
     job = HarvestJob(
         embedder, settings, finder, infrared_finder, backend, known_modality, color_of(black_hot), every, fps
     )

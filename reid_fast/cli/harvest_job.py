@@ -25,7 +25,7 @@ from reid_fast.onboard.harvest.harvester import Harvester, unharvested
 from reid_fast.onboard.tracking.settings import TrackerSettings
 from reid_fast.onboard.video.pair_pipeline import track_pair
 from reid_fast.onboard.video.pipeline import Camera, track_video
-from reid_fast.onboard.video.reader import Video
+from reid_fast.onboard.video.reader import StartsTooLate, Video
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,13 @@ class HarvestJob:
         pair = (
             open_pair(video, footage.video, footage.infrared, recording.offset, self.fps) if footage.infrared else None
         )
-        harvester = Harvester(folder, recording, has_failed=lambda: bool(pair and pair.errors))
+
+        def failures() -> dict[Modality, Exception]:
+            """A pair that is resumed may be past the end of its shorter video, which is no failure."""
+            errors = pair.errors if pair else {}
+            return {camera: error for camera, error in errors.items() if not isinstance(error, StartsTooLate)}
+
+        harvester = Harvester(folder, recording, has_failed=lambda: bool(failures()))
 
         def stop() -> None:
             self.was_stopped = True
@@ -114,7 +120,7 @@ class HarvestJob:
                     }
                     tracker = reid_fast.TwoCameraTracker(self.model, None, self.settings, recording.offset)
                     track_pair(pair, cameras, tracker, harvester)
-                    for failed, error in pair.errors.items():
+                    for failed, error in failures().items():
                         raise ReidError(f"The {failed} camera's video cannot be read. {error}")
         except ReidError:
             harvester.finish(reached_the_end=False)

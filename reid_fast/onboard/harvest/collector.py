@@ -1,17 +1,19 @@
 """From a tracker's results to tracks that each surely show one person."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
-from reid_fast.core.geometry import ious
-from reid_fast.core.types import MODALITIES, Modality
+from reid_fast.core.geometry import areas_of, intersections, ious
+from reid_fast.core.types import MODALITIES, Boxes, Modality
 from reid_fast.onboard.harvest.tracklets import Picture, Tracklet, thinned, with_spans
-from reid_fast.onboard.tracking.results import Track, View
+from reid_fast.onboard.tracking.results import Sighting, Track, View, in_infrared
 from reid_fast.onboard.tracking.two_cameras.alignment import Alignment
+from reid_fast.onboard.video.outputs import FrameResult
 
 _MIN_CROPS = 4  # of a track
+_MAX_SHARED = 0.3  # the share of a box that may lie on the predicted place of somebody who is hidden
 _LOST_AFTER = 1.0  # seconds without a sighting, from which a tracklet no longer counts as in view
 # The two cameras' tracklets are one person if their boxes coincide so well, at moments so far apart.
 _LINK_OVERLAP, _LINK_SECONDS = 0.5, 0.5
@@ -32,27 +34,21 @@ class Collector:
     def sees_anyone(self, time: float) -> bool:
         return any(time - tracklet.end < _LOST_AFTER for own in self._open.values() for tracklet in own.values())
 
-    def add(
-        self, time: float, tracks: list[Track], views: Mapping[Modality, View], alignment: Alignment | None
-    ) -> None:
-        """Take in one frame, or one moment of two cameras.
-
-        Args:
-            time: In seconds.
-            tracks: What the tracker gave.
-            views: Of the cameras that gave a frame.
-            alignment: That of two cameras, while it is trusted.
-        """
-        for view in views.values():
+    def add(self, result: FrameResult) -> None:
+        """Take in one frame, or one moment of two cameras, from a tracker that reports hidden people."""
+        for view in result.views.values():
             for (old, new), own in itertools.product(view.merged.items(), self._open.values()):
                 if old in own:
                     own[new] = own.pop(old)
-        for modality, view in views.items():
-            self._continue(time, modality, view)
-        if alignment:
-            self._compare_cameras(time, tracks, alignment)
+        for modality, view in result.views.items():
+            is_second_camera = result.pair is not None and modality == "infrared"
+            own_tracks = map(in_infrared, result.tracks) if is_second_camera else result.tracks
+            hidden = [track.box for track in own_tracks if track.box and track.id not in view.sightings]
+            self._continue(result.time, modality, view, np.reshape(hidden, (-1, 4)))
+        if result.pair and result.pair.alignment:
+            self._compare_cameras(result.time, result.tracks, result.pair.alignment)
 
-    def _continue(self, time: float, modality: Modality, view: View) -> None:
+    def _continue(self, time: float, modality: Modality, view: View, hidden: Boxes) -> None:
         own = self._open[modality]
         if any(sighting.continuous and track not in own for track, sighting in view.sightings.items()):
             self._cut_parted(time, modality, view)
@@ -60,7 +56,7 @@ class Collector:
             if track not in own or not sighting.continuous:
                 own[track] = Tracklet(modality, time, time)
                 self._tracklets.append(own[track])
-            own[track].add(time, sighting, view)
+            own[track].add(time, _checked_against(hidden, sighting), view)
 
     def _cut_parted(self, time: float, modality: Modality, view: View) -> None:
         """An unbroken track has taken a new id, as it does when the two cameras disagree. Either may be wrong."""
@@ -102,3 +98,10 @@ class Collector:
             if can_be_one and lasted[visible, infrared] >= _LINK_SECONDS:
                 group_of |= dict.fromkeys(first + second, first + second)
         return list({id(group): group for group in group_of.values()}.values())
+
+
+def _checked_against(hidden: Boxes, sighting: Sighting) -> Sighting:
+    """Where two people meet, a detector draws one box. It seems clear, and may show either of them or both."""
+    box = np.array([sighting.box])
+    is_shared = (intersections(box, hidden) > _MAX_SHARED * areas_of(box)).any()
+    return sighting._replace(clear=False) if is_shared else sighting

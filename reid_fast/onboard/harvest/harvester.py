@@ -70,7 +70,7 @@ class Harvester:
             self.was_aligned = True
             if alignment.time_offset is not None:
                 self._recording.offset = alignment.time_offset
-        self._collector.add(self._time, result.tracks, result.views, alignment)
+        self._collector.add(result)
 
     def finish(self, reached_the_end: bool) -> None:
         """Write the last part.

@@ -24,6 +24,10 @@ _RETRY_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 
 
+class StartsTooLate(ReidError):
+    """The recording ends before the start that was asked for."""
+
+
 def read_video(
     source: str | int | os.PathLike[str], start: float = 0.0, end: float | None = None, fps: float | None = None
 ) -> "Video":
@@ -223,7 +227,7 @@ class _Reader:
             raise ReidError(
                 f"{self._source.name} has no frame from {self._start:g} s to {self._end:g} s. Give a later end."
             )
-        raise ReidError(f"The last frame of {self._source.name} is at {frame.time:.2f} s. Give an earlier start.")
+        raise StartsTooLate(f"The last frame of {self._source.name} is at {frame.time:.2f} s. Give an earlier start.")
 
     def _read_live(self, frames: Iterator[SourceFrame]) -> bool:
         """Keep the newest frame waiting, with a number and a time that run on across connections.
