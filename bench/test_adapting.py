@@ -1,12 +1,13 @@
 """Adapting to a camera with no training: what it gains, how many crops it takes, and whether names stay safe.
 
-    pytest bench/test_adapting.py --benchmark --unseen DIR [--run RUN]
+    pytest bench/test_adapting.py --benchmark --unseen DIR [--run RUN] [--clips DIR]
 
 --unseen has visible people from two cameras, in the halves of test_starter.py. Everything was chosen on the design
 half. A run is calibrated on the test people of its own data set.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +15,19 @@ import numpy as np
 import pytest
 
 import reid_fast
+from bench.test_names import names_in_clip, read_clip
 from bench.test_starter import DRAWS, ENROLLED, ENROLLED_PICTURES, sets  # noqa: F401
 from reid_fast.data.dataset import Protocol, Trial, protocols_among
 from reid_fast.data.runs import data_of
 from reid_fast.embedder import Embedder
-from reid_fast.evaluation.adaptation import MIN_PEOPLE, embed_with_mirrored, estimate_people, statistics_of
+from reid_fast.evaluation.adaptation import (
+    MAX_CROPS,
+    MIN_PEOPLE,
+    embed_with_mirrored,
+    estimate_people,
+    evenly_spread,
+    statistics_of,
+)
 from reid_fast.evaluation.calibration import calibrate_on_dataset
 from reid_fast.evaluation.protocols import samples_of, score
 from reid_fast.formats.adaptation import centred
@@ -216,3 +225,16 @@ def test_names(embedded, half, tmp_path, record):
             shares = naming_outcomes(each, scored, enrolling.__getitem__, searching.__getitem__, tmp_path)
             row = {column: f"{share:.1%}" for column, share in shares.items()}
             record(f"Adapting: names, {half}", {"Model": f"{each.name}, {way}", **row})
+
+
+@pytest.mark.parametrize("name", ["mot16_09", "pets09", "m3svd_steps, thermal"])
+def test_names_in_clips(name, clips, tmp_path, record):
+    """As in test_names.py, with the starter adapted on the clip's own clear boxes."""
+    starter = reid_fast.load("starter", "cpu")
+    clip = read_clip(clips / "video", name, starter)
+    crops = np.array(evenly_spread(clip.vectors[clip.clear], MAX_CROPS))
+    adapted = AdaptedModel(starter, {clip.modality: statistics_of(crops)})
+    for way, model in (("unadapted", starter), ("adapted", adapted)):
+        seen = replace(clip, vectors=model.apply_adaptation(clip.vectors, clip.modality))
+        cells = names_in_clip(model, name, seen, model.calibration(), tmp_path / way)
+        record("Adapting: names in clips", {"Clip": f"{name}, {way}", **cells})

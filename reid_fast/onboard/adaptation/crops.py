@@ -56,7 +56,8 @@ def crops_in(source: Path, model: Embedder, modality: Modality | None, cameras: 
 
 def balanced(crops: Iterable[CameraCrop]) -> list[ImageSource]:
     """One camera's pictures, thinned so that nobody who stayed long outweighs the others."""
-    untracked, tracks = [], defaultdict(list)
+    untracked: list[ImageSource] = []
+    tracks: dict[tuple[Path, str], list[ImageSource]] = defaultdict(list)
     for crop in crops:
         (untracked if crop.track is None else tracks[crop.track]).append(crop.picture)
     if not tracks:
