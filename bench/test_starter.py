@@ -24,6 +24,12 @@ from reid_fast.runtime.backends.cpu.backend import ONNX_RUNTIME
 ENROLLED, ENROLLED_PICTURES, DRAWS = 10, 4, 20
 
 
+def halves(samples):
+    """The pictures of the people who guided the starter's design, and those of the others."""
+    design = set(sorted(identities_of(samples), key=lambda name: (len(name), name))[::2])
+    return [s for s in samples if s.identity in design], [s for s in samples if s.identity not in design]
+
+
 @pytest.fixture(scope="module")
 def starter():
     return reid_fast.load("starter", "cpu")
@@ -40,10 +46,10 @@ def sets(request):
     unseen, thermal = read("reid_unseen"), read("reid_thermal")
     if not unseen:
         pytest.skip("needs --unseen")
-    for_design = set(sorted(identities_of(unseen), key=lambda name: (len(name), name))[::2])
+    design, others = halves(unseen)
     named = {
-        "Design half": [sample for sample in unseen if sample.identity in for_design],
-        "Other half": [sample for sample in unseen if sample.identity not in for_design],
+        "Design half": design,
+        "Other half": others,
         "All": unseen,
         "Thermal": thermal,
     }

@@ -103,7 +103,8 @@ def train(network_name):
         pixels = torch.zeros((count, *recipe.model.size, 3), dtype=torch.uint8, device="cuda")
         codes, labels = (torch.zeros(count, dtype=dtype, device="cuda") for dtype in (torch.int32, torch.int64))
         features = to_cuda(network)(augment(pixels, recipe.augment, np.random.default_rng(0)), codes)
-        return str(to_cuda(objective)(features, labels)["loss"].device)
+        strangers = torch.ones((count, 4), dtype=torch.bool, device="cuda")
+        return str(to_cuda(objective)(features, labels, strangers)["loss"].device)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from reid_fast.kernels import mda, nca, support
 from reid_fast.kernels.pcl import pcl_reference
 from reid_fast.models.devices import exact_float32
 from reid_fast.models.hff.network import HFF, MDA
-from reid_fast.models.losses import batch_hard_triplet, supervised_contrast
+from reid_fast.models.losses import batch_hard_triplet, identity_loss, supervised_contrast
 from reid_fast.models.registry import create_network, fold
 from tests.helpers import DEVICE, lively_network, tiny_recipe
 
@@ -52,12 +52,16 @@ def test_pcl_for_identical_and_for_orthogonal_pixels():
     assert pcl_reference(apart, apart, 0.75).item() == pytest.approx(math.log(1 + 31 * math.exp(-1 / 0.75)))
 
 
+def all_others(labels):
+    return labels[:, None] != torch.arange(labels.max() + 1)
+
+
 def test_triplet_loss_takes_the_hardest_pair():
     points, labels = (
         torch.tensor([[0.0], [3.0], [4.0], [9.0]], requires_grad=True),
         torch.tensor([0, 0, 1, 1]),
     )
-    loss = batch_hard_triplet(points, labels, margin=0.5)
+    loss = batch_hard_triplet(points, labels, all_others(labels), margin=0.5)
     assert loss.item() == pytest.approx((0 + 2.5 + 4.5 + 0) / 4)
     assert torch.autograd.grad(loss, points)[0].isfinite().all()
 
@@ -138,7 +142,14 @@ def test_the_contrastive_loss_by_loops():
         weights = {j: math.exp(units[i] @ units[j] / 0.07) for j in range(5) if j != i}
         own = [-math.log(weight / sum(weights.values())) for j, weight in weights.items() if labels[j] == labels[i]]
         expected += sum(own) / len(own) / 5
-    assert supervised_contrast(units, torch.tensor(labels)).item() == pytest.approx(expected, rel=1e-4)
+    labels = torch.tensor(labels)
+    assert supervised_contrast(units, labels, all_others(labels)).item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_among_all_others_the_identity_loss_is_torch_s_cross_entropy():
+    logits, labels = torch.randn(5, 3, 4, generator=torch.Generator().manual_seed(0)), torch.tensor([0, 3, 1, 2, 3])
+    expected = F.cross_entropy(logits.transpose(1, 2), labels[:, None].expand(5, 3), label_smoothing=0.1)
+    torch.testing.assert_close(identity_loss(logits, labels, all_others(labels), 0.1), expected)
 
 
 @pytest.mark.parametrize(("stages", "blocks"), [(2, 4), (2.1, 5), (2.5, 5), (3, 6), (3.5, 7), (4, 8)])

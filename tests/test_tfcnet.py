@@ -88,7 +88,8 @@ def test_the_centre_losses_by_hand():
     centres = torch.tensor([[0.0, 1.0, 5.0], [0.5, 3.0, 5.0]])[..., None, None]  # two modalities, three people
     assert hetero_centre(centres).item() == pytest.approx(0.5 + 2, abs=1e-5)
     first, second = (0.7 + 0.5 - 1) + (0.7 + 2 - 1), 0.7 + 2 - 2
-    assert hetero_centre_triplet(centres, 0.7).item() == pytest.approx(first + second, abs=1e-5)
+    are_strangers = ~torch.eye(3, dtype=torch.bool)
+    assert hetero_centre_triplet(centres, are_strangers, 0.7).item() == pytest.approx(first + second, abs=1e-5)
 
 
 def test_a_visible_only_set_gets_one_stream_and_image_triplets(data, tmp_path):

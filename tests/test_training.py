@@ -25,7 +25,7 @@ from reid_fast.evaluation.protocols import evaluate
 from reid_fast.export.build import Options, build_bundle
 from reid_fast.formats.recipe import Augment, Batch, Schedule
 from reid_fast.formats.recipe_files import load_recipe
-from reid_fast.formats.run import METRICS, NO_EXTRA_INPUTS, STATE, WEIGHTS, ExtraInputs, Run, exclusive
+from reid_fast.formats.run import METRICS, STATE, WEIGHTS, ExtraInputs, Run, exclusive
 from reid_fast.models.devices import setting
 from reid_fast.models.registry import create_network
 from reid_fast.models.trained import Reference
@@ -36,6 +36,7 @@ from reid_fast.training.optimizer import rate_factor
 from reid_fast.training.replay import EAGER_STEPS
 from reid_fast.training.trainer import Trainer
 from tests.helpers import RECIPES, ROOT, TINY, each_network, environment, lively_network, run_with, tiny_recipe
+from tests.interrupted import interrupt
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 5)), min_size=2, max_size=9), st.integers(0, 99))
@@ -140,20 +141,6 @@ def test_a_seed_reproduces_without_the_test_images(run, data, tmp_path):
         path.write_bytes(b"never opened")
     same, other = (loop.train(tiny_recipe(f"seed={seed}"), copy, tmp_path / str(seed)) for seed in (0, 1))
     assert same.weights.read_bytes() == (run / WEIGHTS).read_bytes() != other.weights.read_bytes()
-
-
-def interrupt(monkeypatch, recipe, data, folder, at, extra=NO_EXTRA_INPUTS):
-    step = Trainer.step
-
-    def until(self):
-        if self.done == at:
-            raise KeyboardInterrupt
-        return step(self)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", until)
-        loop.train(recipe, data, folder, extra)
-    return Run.open(folder)
 
 
 @pytest.mark.parametrize("at", [12, 23])
@@ -290,6 +277,7 @@ def test_only_tfcnet_s_passes_need_the_host_which_a_cuda_graph_cannot_record(dat
     rows = trainer.sampler.rows(0)
     images, targets = 255 * torch.rand(len(rows), 3, *recipe.model.size), torch.randn(len(rows), 8)
     codes, labels = torch.from_numpy(trainer.codes[rows]), torch.from_numpy(trainer.sampler.labels[rows])
+    strangers = labels[:, None] != torch.arange(trainer.sampler.classes)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -299,7 +287,7 @@ def test_only_tfcnet_s_passes_need_the_host_which_a_cuda_graph_cannot_record(dat
             return op(*args, **kwargs or {})
 
     with Watch():
-        trainer.forward_and_backward(images, codes, labels, targets)
+        trainer.forward_and_backward(images, codes, labels, strangers, targets)
     assert bool(needs_host) == recipe.model.streams_per_modality, needs_host
 
 

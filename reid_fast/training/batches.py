@@ -29,24 +29,31 @@ class PairSampler:
 
     def __init__(self, samples: Sequence[Sample], batch: Batch, seed: int) -> None:
         label_of = {name: label for label, name in enumerate(identities_of(samples))}
-        self.labels = np.array([label_of[sample.identity] for sample in samples])
-        codes = modality_codes(sample.modality for sample in samples)
+        self._identity_of_row = np.array([label_of[sample.identity] for sample in samples])
+        self._codes = modality_codes(sample.modality for sample in samples)
         self.classes = len(label_of)
         self._identities = min(batch.identities, self.classes)
         self._pairs = batch.pairs
         self._seed = seed
         self.batch_size = 2 * self._identities * self._pairs
+        self.relabel(np.arange(self.classes))
+
+    def relabel(self, labels: NDArray[np.intp]) -> None:
+        """Give the identities, in their names' order, these `labels`. Those that share one are one person."""
+        self.labels = labels[self._identity_of_row]
+        self._labels_in_use = np.unique(labels)
         self._rows: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for row, key in enumerate(zip(self.labels.tolist(), codes.tolist(), strict=True)):
+        for row, key in enumerate(zip(self.labels.tolist(), self._codes.tolist(), strict=True)):
             self._rows[key].append(row)
 
     def rows(self, step: int) -> NDArray[np.int64]:
         """The batch of this `step`. Identities are shuffled in rounds, and none comes twice within a round."""
-        round_, turn = divmod(step, self.classes // self._identities)
-        order = np.random.default_rng([self._seed, 0, round_]).permutation(self.classes)
+        round_, turn = divmod(step, max(len(self._labels_in_use) // self._identities, 1))
+        order = np.random.default_rng([self._seed, 0, round_]).permutation(self._labels_in_use)
         rng = np.random.default_rng([self._seed, 1, step])
         halves = []
-        for label in order[turn * self._identities :][: self._identities]:
+        # Joining tracks can leave fewer people than a batch has. They are then repeated, so that it keeps its size.
+        for label in np.resize(order[turn * self._identities :], self._identities):
             infrared, visible = self._rows[label, INFRARED], self._rows[label, VISIBLE]
             if infrared and visible:
                 halves.append([np.resize(rng.permutation(rows), self._pairs) for rows in (infrared, visible)])

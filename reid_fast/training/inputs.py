@@ -19,6 +19,7 @@ from reid_fast.data.dataset import (
     modalities_of,
     protocols_among,
 )
+from reid_fast.data.fingerprints import without_training_people
 from reid_fast.data.preprocess import decode
 from reid_fast.data.validation import hold_out_tracks
 from reid_fast.evaluation.protocols import matchable
@@ -31,6 +32,7 @@ from reid_fast.models.trained import Trained
 from reid_fast.training.batches import PairSampler
 from reid_fast.training.distillation import imported_teacher, teacher_vectors, unlabelled_samples
 from reid_fast.training.memory import plan_memory
+from reid_fast.training.tracks import MAX_TRACKS
 from reid_fast.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -59,6 +61,9 @@ class TrainingInputs:
         """
         samples, validation = _split(dataset, recipe)
         listing: list[object] = [(os.path.relpath(s.path, dataset.root), s.identity, s.modality) for s in dataset.train]
+        if dataset.seen_together is not None:  # joining depends on these too
+            listing.append([sample.camera for sample in dataset.train])
+            listing.append(sorted((track, sorted(others)) for track, others in dataset.seen_together.items()))
         unlabelled = []
         if extra.teacher and not recipe.model.learns_from_teacher:
             raise ReidError("Only the edge network learns from a teacher. Add --recipe edge.")
@@ -97,7 +102,9 @@ class TrainingInputs:
             decode(sample.path)
         targets = teacher_vectors(Path(extra.teacher), [*self.samples, *self.unlabelled]) if extra.teacher else None
         pretrained = recipe.model.pretrained and not (checkpoint or earlier)
-        trainer = Trainer(recipe, self.samples, device, pretrained, self.unlabelled, targets, recompute)
+        trainer = Trainer(
+            recipe, self.samples, device, pretrained, self.unlabelled, targets, recompute, self.seen_together
+        )
         if checkpoint:
             trainer.restore(checkpoint)
         elif earlier:
@@ -121,8 +128,10 @@ def _refuse_leak(earlier: Trained, recipe: Recipe, dataset: Dataset, validation:
     if dataset.splits > 1 and earlier.trial != recipe.trial:
         raise ReidError(f"{folder} may have been trained on this trial's test people. Add: --set trial={earlier.trial}")
     if earlier.run and earlier.run.metadata.data == str(dataset.root.resolve()):
-        held_out = earlier.run.metadata.validation_identities
-        if set(identities_of(validation)) - set(held_out):
+        not_held_out = set(identities_of(validation)) - set(earlier.run.metadata.validation_identities)
+        if dataset.seen_together is not None:  # a harvest grows, and its new tracks are new to the earlier run too
+            not_held_out -= set(identities_of(without_training_people(validation, dataset, folder)))
+        if not_held_out:
             share = earlier.run.recipe.validation
             raise ReidError(f"{folder} was trained on this run's validation people. Add: --set validation={share}")
 
@@ -136,6 +145,11 @@ def _split(dataset: Dataset, recipe: Recipe) -> tuple[Sequence[Sample], list[Sam
             "losses compare different people. Add training images of at least two."
         )
     if dataset.seen_together is not None:
+        if count > MAX_TRACKS:
+            raise ReidError(
+                f"{dataset.root} has {count:,} training tracks, and at most {MAX_TRACKS:,} can be joined. "
+                "Train on some of its recordings."
+            )
         division = hold_out_tracks(dataset.train, dataset.seen_together, recipe.validation)
         if recipe.validation and not division.validation:
             logger.warning(

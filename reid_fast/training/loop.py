@@ -135,9 +135,10 @@ def _train_to_end(run: Run, inputs: TrainingInputs, trainer: Trainer) -> None:
             f"images and, to resume, a copy of {run.folder}."
         )
     if ranks.leads():
+        kind = "unlinked tracks" if trainer.tracks else "identities"
         logger.info(
             f"Training {run.folder} on {trainer.device} in {str(trainer.dtype).removeprefix('torch.')}: "
-            f"{len(trainer.sampler.labels)} images of {trainer.sampler.classes} identities, "
+            f"{len(trainer.sampler.labels)} images of {trainer.sampler.classes} {kind}, "
             f"{len(run.metadata.validation_identities)} more held out, steps {trainer.done + 1} to {trainer.steps}."
         )
         earlier_models = filter(None, (inputs.extra.teacher, inputs.extra.finetune))
@@ -185,7 +186,11 @@ def _log_lines(trainer: Trainer, steps_per_validation: int) -> Iterator[dict[str
                 means = {name: ranks.mean(torch.stack([s[name] for s in window]).mean()).item() for name in window[0]}
                 window = []
                 status = f"loss {means['loss']:.3f}"
-                yield {"step": trainer.done, "lr": trainer.rate(trainer.done - 1), **means}
+                line = {"step": trainer.done, "lr": trainer.rate(trainer.done - 1), **means}
+                if trainer.tracks:
+                    line["people"] = len(trainer.tracks.people)
+                    status += f", tracks joined into {line['people']} people"
+                yield line
 
 
 @contextmanager

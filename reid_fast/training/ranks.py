@@ -1,10 +1,10 @@
 """Training as one of torchrun's processes. With a single process, everything here does nothing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from reid_fast.models.devices import best_device
+
+Result = TypeVar("Result")
 
 _TIMEOUT = timedelta(hours=2)  # the others wait while the first process validates, saves and scores
 
@@ -80,6 +82,14 @@ def all_equal(value: object) -> bool:
     if count() > 1:
         dist.all_gather_object(values, value)
     return all(other == value for other in values)
+
+
+def from_leader(compute: Callable[[], Result]) -> Result:
+    """What `compute` gives in the first process, which alone calls it."""
+    results = [compute() if leads() else None]
+    if count() > 1:
+        dist.broadcast_object_list(results)
+    return cast(Result, results[0])
 
 
 def mean(value: Tensor) -> Tensor:

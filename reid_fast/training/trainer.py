@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Vectors, modality_codes
-from reid_fast.data.dataset import Sample, modalities_of
+from reid_fast.data.dataset import Sample, SeenTogether, modalities_of
 from reid_fast.formats.recipe import Recipe
 from reid_fast.models.devices import attention_for_training, autocast, training_dtype
 from reid_fast.models.losses import Losses, Objective, TrainingSet
@@ -25,6 +26,7 @@ from reid_fast.training.distillation import distillation_loss
 from reid_fast.training.optimizer import create_optimizer, rate_factor, rate_scales
 from reid_fast.training.recompute import recomputing
 from reid_fast.training.replay import GraphReplay
+from reid_fast.training.tracks import UnlinkedTracks
 
 
 class _NetworkAndObjective(nn.Module):
@@ -37,8 +39,10 @@ class _NetworkAndObjective(nn.Module):
         self.dtype = dtype
         self.recompute = recompute
 
-    def forward(self, images: Tensor, codes: Tensor, labels: Tensor, targets: Tensor | None = None) -> Losses:
-        """`labels` are those of all processes. Any unlabelled images follow this process's labelled ones."""
+    def forward(
+        self, images: Tensor, codes: Tensor, labels: Tensor, strangers: Tensor, targets: Tensor | None = None
+    ) -> Losses:
+        """`labels` and `strangers` are all processes'. Any unlabelled images follow this process's labelled ones."""
         with autocast(images.device, self.dtype), recomputing(self.network.blocks() if self.recompute else ()):
             descriptor, pixels, parts = self.network(images, codes)
         labelled = slice(len(labels) // ranks.count())
@@ -47,7 +51,7 @@ class _NetworkAndObjective(nn.Module):
             None if pixels is None else pixels[labelled],
             ranks.whole_batch(parts[labelled].float()),
         )
-        losses = self.objective(features, labels)
+        losses = self.objective(features, labels, strangers)
         if targets is None:
             return losses
         distil = distillation_loss(ranks.whole_batch(descriptor.float()), ranks.whole_batch(targets))
@@ -65,6 +69,7 @@ class Trainer:
         unlabelled: Further images, which only the distillation loss sees.
         targets: A teacher's embeddings of `samples` and then of `unlabelled`.
         recompute: Save memory by running each block again in the backward pass. The results are the same.
+        seen_together: The data set's, if the samples' identities are unlinked tracks.
     """
 
     def __init__(
@@ -76,6 +81,7 @@ class Trainer:
         unlabelled: Sequence[Sample] = (),
         targets: Vectors | None = None,
         recompute: bool = False,
+        seen_together: SeenTogether | None = None,
     ) -> None:
         self.recipe = recipe
         self.device = device
@@ -89,6 +95,7 @@ class Trainer:
         self.steps_per_epoch = math.ceil(len(samples) / self.sampler.batch_size)
         self.steps = recipe.schedule.steps or recipe.schedule.epochs * self.steps_per_epoch
         self.done = 0
+        self.tracks = None if seen_together is None else UnlinkedTracks(samples, seen_together, self.steps)
         modalities = modalities_of(samples)
         has_both_modalities = len(modalities) == 2
         # Removing colour prepares a network for infrared. With visible images alone, it would only lose a cue.
@@ -118,6 +125,8 @@ class Trainer:
 
     def step(self) -> Losses:
         """Train on the next batch. The losses stay on the device, so nothing here waits for it."""
+        if self.tracks and self.tracks.is_due(self.done):
+            self._join(self.tracks, ranks.from_leader(partial(self._describe, self.tracks)))
         inputs = self._next_batch()
         for group in self.optimizer.param_groups:
             group["lr"] = group["scale"] * self.rate(self.done)
@@ -128,6 +137,15 @@ class Trainer:
         self.scaler.update()
         self.done += 1
         return losses
+
+    def _describe(self, tracks: UnlinkedTracks) -> Vectors:
+        vectors = tracks.describe(self.network.eval(), self.pixels, self.codes)
+        self.network.train()
+        return vectors
+
+    def _join(self, tracks: UnlinkedTracks, vectors: Vectors) -> None:
+        tracks.update(vectors)
+        self.sampler.relabel(tracks.people.labels)
 
     def _next_batch(self) -> list[Tensor]:
         """The arguments of `forward_and_backward`."""
@@ -140,7 +158,10 @@ class Trainer:
             more_rows = rng.integers(first_unlabelled, len(self.pixels), len(own_rows))
             images = torch.cat([images, augment(self._to_device(self.pixels[more_rows]), self.augment, rng)])
             own_rows = np.concatenate([own_rows, more_rows])
-        inputs = [images, self._to_device(self.codes[own_rows]), self._to_device(self.sampler.labels[rows])]
+        labels = self.sampler.labels[rows]
+        other_labels = labels[:, None] != np.arange(self.sampler.classes)
+        strangers = self.tracks.people.strangers(labels) if self.tracks else other_labels
+        inputs = [images, *map(self._to_device, (self.codes[own_rows], labels, strangers))]
         if self._targets is not None:
             inputs.append(self._to_device(self._targets[own_rows]))
         return inputs
@@ -149,7 +170,7 @@ class Trainer:
         """Leave each parameter with this batch's gradient.
 
         Args:
-            inputs: The images, their modality codes, the labels and, with a teacher, its embeddings.
+            inputs: The images, their modality codes, labels and strangers and, with a teacher, its embeddings.
         """
         self.optimizer.zero_grad()
         # The backward pass is inside too: a recomputed block has to attend as it did the first time.
@@ -171,6 +192,8 @@ class Trainer:
         for name, parameter in self.modules.named_parameters():
             for slot, tensor in self.optimizer.state.get(parameter, {}).items():
                 state[f"optimizer/{name}/{slot}"] = tensor
+        if self.tracks:
+            state["tracks"] = torch.from_numpy(self.tracks.vectors)
         return state | {"done": torch.tensor(self.done), "loss_scale": torch.tensor(self.scaler.get_scale())}
 
     def restore(self, path: Path) -> None:
@@ -182,7 +205,7 @@ class Trainer:
         weights = self.modules.state_dict()
         parameters = dict(self.modules.named_parameters())
         try:
-            counters = dict(read_tensors(path, ["done", "loss_scale"]))
+            counters = dict(read_tensors(path, ["done", "loss_scale", *(["tracks"] if self.tracks else [])]))
             # One tensor at a time, since a second copy of the whole state may not fit.
             for key, stored in read_tensors(path, [f"modules/{name}" for name in weights]):
                 weights[key.removeprefix("modules/")].copy_(stored)
@@ -197,5 +220,7 @@ class Trainer:
         except (SafetensorError, KeyError, RuntimeError) as error:
             raise ReidError(f"{path} is damaged. Delete it, and --resume starts the run again.") from error
         self.done = int(counters["done"])
+        if self.tracks:
+            self._join(self.tracks, counters["tracks"].numpy())
         if self.dtype == torch.float16:
             self.scaler = torch.amp.GradScaler(self.device.type, init_scale=float(counters["loss_scale"]))

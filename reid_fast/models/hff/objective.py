@@ -12,6 +12,7 @@ from reid_fast.models.losses import (
     TrainingSet,
     batch_hard_triplet,
     create_classifier,
+    identity_loss,
     supervised_contrast,
 )
 from reid_fast.models.network import Features
@@ -31,19 +32,19 @@ class HFFObjective(Objective):
         self.classifier = create_classifier(dimension, training_set.identities)
         self.fused = recipe.kernels
 
-    def terms(self, features: Features, labels: Tensor) -> Losses:
+    def terms(self, features: Features, labels: Tensor, strangers: Tensor) -> Losses:
         settings = self.settings
         parts = features.parts
         terms = {}
         if settings.identity:
             # Each part is classified by its own columns of the one classifier. HFF itself has a single part.
             weights = self.classifier.weight.unflatten(1, parts.shape[1:])
-            logits = torch.einsum("bpw,cpw->bcp", parts, weights)
-            part_labels = labels[:, None].expand(parts.shape[:2])
-            terms["identity"] = F.cross_entropy(logits, part_labels, label_smoothing=settings.smoothing)
-        terms["triplet"] = batch_hard_triplet(F.normalize(parts.flatten(1)), labels, settings.margin)
+            logits = torch.einsum("bpw,cpw->bpc", parts, weights)
+            terms["identity"] = identity_loss(logits, labels, strangers, settings.smoothing)
+        terms["triplet"] = batch_hard_triplet(F.normalize(parts.flatten(1)), labels, strangers, settings.margin)
         if settings.contrast:  # not in the paper
-            terms["contrast"] = supervised_contrast(F.normalize(F.normalize(parts, dim=2).flatten(1)), labels)
+            units = F.normalize(F.normalize(parts, dim=2).flatten(1))
+            terms["contrast"] = supervised_contrast(units, labels, strangers)
         if settings.pcl:
             assert features.pixels is not None
             infrared, visible = features.pixels.chunk(2)

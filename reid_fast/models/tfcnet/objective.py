@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from reid_fast.formats.networks import TFCNetConfig
 from reid_fast.formats.recipe import Recipe
-from reid_fast.models.losses import Losses, Objective, TrainingSet, batch_hard_triplet, create_classifier
+from reid_fast.models.losses import Losses, Objective, TrainingSet, batch_hard_triplet, create_classifier, identity_loss
 from reid_fast.models.network import Features
 
 
@@ -19,11 +19,13 @@ def hetero_centre(centres: Tensor) -> Tensor:
     return _distance(centres[0], centres[1]).sum()
 
 
-def hetero_centre_triplet(centres: Tensor, margin: float) -> Tensor:
-    """Equation 14: the positive is the other modality's centre, the negative the nearest of the same modality."""
+def hetero_centre_triplet(centres: Tensor, are_strangers: Tensor, margin: float) -> Tensor:
+    """Equation 14: the positive is the other modality's centre, the negative the nearest of the same modality.
+
+    `are_strangers` is (identity, identity), and says which of the batch's identities may be each other's negatives.
+    """
     within_modality = _distance(centres[:, :, None], centres[:, None])  # (modality, identity, identity, stripe)
-    same_identity = torch.eye(centres.shape[1], dtype=torch.bool, device=centres.device)[..., None]
-    nearest_negative = within_modality.masked_fill(same_identity, torch.inf).amin(dim=2)
+    nearest_negative = within_modality.masked_fill(~are_strangers[..., None], torch.inf).amin(dim=2)
     return F.relu(margin + _distance(centres[0], centres[1]) - nearest_negative).sum()
 
 
@@ -46,18 +48,19 @@ class TFCNetObjective(Objective):
             create_classifier(dimension // stripes, training_set.identities) for _ in range(stripes)
         )
 
-    def terms(self, features: Features, labels: Tensor) -> Losses:
+    def terms(self, features: Features, labels: Tensor, strangers: Tensor) -> Losses:
         settings = self.settings
         stripes = features.parts
         logits = [classify(F.leaky_relu(stripes[:, k], 0.1)) for k, classify in enumerate(self.classifiers)]
-        entropies = [F.cross_entropy(x, labels, label_smoothing=settings.smoothing) for x in logits]
-        terms = {"identity": torch.stack(entropies).sum()}  # equation 10
+        mean_entropy = identity_loss(torch.stack(logits, dim=1), labels, strangers, settings.smoothing)
+        terms = {"identity": len(logits) * mean_entropy}  # equation 10
         units = F.normalize(stripes, dim=2)
         if self.has_both_modalities:
             centres = units.unflatten(0, (2, -1, self.pairs)).mean(dim=2)
             terms["centre"] = hetero_centre(centres)
-            terms["triplet"] = hetero_centre_triplet(centres, settings.margin)
+            one_each = slice(0, len(labels) // 2, self.pairs)
+            terms["triplet"] = hetero_centre_triplet(centres, strangers[one_each, labels[one_each]], settings.margin)
         else:
-            triplets = [batch_hard_triplet(stripe, labels, settings.margin) for stripe in units.unbind(1)]
+            triplets = [batch_hard_triplet(stripe, labels, strangers, settings.margin) for stripe in units.unbind(1)]
             terms["triplet"] = torch.stack(triplets).sum()
         return terms
