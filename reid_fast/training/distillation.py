@@ -56,7 +56,7 @@ def teacher_vectors(teacher: Path, samples: Sequence[Sample]) -> Vectors:
         samples: The images to embed.
     """
     with load(teacher) as model:
-        vectors = embed_samples(model, samples)
+        vectors = embed_samples(model.unadapted, samples)
     vectors -= vectors.mean(axis=0)
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return vectors
