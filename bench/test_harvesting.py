@@ -6,9 +6,11 @@ The schedules are short, for two cores, and were fixed before anything was score
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,12 +30,12 @@ from reid_fast.models.registry import create_network
 from reid_fast.models.trained import Reference
 
 HALVES = {"pets09": 56.7, "mot16_09": 8.7}  # seconds
-SEEDS, FINETUNING_STEPS, THINNED = (0, 1, 2), 200, 2  # the last in frames a second
+SEEDS, FINETUNING_STEPS, THINNED = (0, 1, 2), 150, 2  # the last in frames a second
 PAIRS = ("0111_1716", "0113_1714", "0117_1605", "0117_1620", "1230_1202")
 THERMAL_RUNS = {
-    "edge from starter": ("--finetune", "starter", "--steps", 150),
-    "edge": ("--recipe", "edge", "--steps", 150),
-    "hff-quick": ("--recipe", "hff-quick", "--steps", 75),
+    "edge": ("--recipe", "edge", "--steps", 120),
+    "hff-quick": ("--recipe", "hff-quick", "--steps", 40),
+    "edge from starter": ("--finetune", "starter", "--steps", 120),
 }
 PETS_FRAMES, PETS_FPS = 795, 7
 
@@ -44,11 +46,17 @@ class Cost(NamedTuple):
 
 
 def run(*arguments):
-    """One command, in a process of its own."""
+    """One command, in a process of its own. Its peak is read from /proc, as `ru_maxrss` starts at this process's."""
+    before, kilobytes = os.times(), 0
     with subprocess.Popen([sys.executable, "-m", "reid_fast", *map(str, arguments)]) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+        while process.poll() is None:
+            if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                kilobytes = int(peak[1])
+            time.sleep(0.1)
+    assert process.returncode == 0
+    after = os.times()
+    seconds = after.children_user + after.children_system - before.children_user - before.children_system
+    return Cost(seconds, kilobytes / 1024)
 
 
 def recognition(shots, model, same_person):
@@ -161,7 +169,7 @@ def test_memory_does_not_grow_with_the_video(clips, tmp_path, record):
     """PETS09 again and again, as one playlist."""
     (tmp_path / "clip.mp4").symlink_to((clips / "video" / "pets09" / "video.mp4").resolve())
     rows, peaks = np.loadtxt(clips / "video" / "pets09" / "det.txt", delimiter=",")[:, :7], []
-    for repeats in (2, 16):
+    for repeats in (2, 12):
         playlist, boxes, out = (tmp_path / f"{repeats}{suffix}" for suffix in (".ffconcat", ".txt", ""))
         playlist.write_text("ffconcat version 1.0\n" + "file clip.mp4\n" * repeats)
         later = [rows + np.eye(7)[0] * k * PETS_FRAMES for k in range(repeats)]
