@@ -296,6 +296,9 @@ def test_what_is_known_follows_the_pictures_when_they_are_moved_and_renamed(stor
     assert dataset.seen_together["cat"] == {"street-0001", "street-0002", "late"}
     assert dataset.seen_together["late"] == {"street-0002", "cat"}
 
+    (stored / "test").mkdir()
+    (train / "street-0002").rename(stored / "test" / "street-0002")
+    assert "1 of its recordings also in training" in read_dataset(stored).protocols[0].name
     (train / "late" / "own.jpg").write_bytes((train / "late" / "0.JPG").read_bytes() + b"\0")
     (added,) = [sample for sample in read_dataset(stored).train if sample.recording is None]
     assert (added.identity, added.modality) == ("late", "visible")

@@ -62,6 +62,8 @@ def from_tracks(root: Path, layout: str, splits: Mapping[str, Sequence[Sample]],
     """
     train, test = splits.get("train", []), splits.get("test", [])
     protocols = with_caveat(track_protocols(test, together), overlap_caveat(train, test))
+    divided = ({sample.recording for sample in train} & {sample.recording for sample in test}) - {None}
+    protocols = with_caveat(protocols, f"{len(divided)} of its recordings also in training" if divided else "")
     return Dataset(root, layout, train, protocols, seen_together=together)
 
 

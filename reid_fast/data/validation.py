@@ -22,6 +22,7 @@ from reid_fast.data.tracks import MIN_SECONDS_APART, can_be_scored, count_strang
 # Calibration is measured on the held-out tracks, and only those seen together tell it anything. So more than the
 # recipe's share is held out until there are this many ordered pairs of them, up to the last of these shares.
 _ENOUGH_STRANGERS = 1000
+_FEW_STRANGERS = 100  # if whole recordings give fewer, the ends of all are tried too
 _SHARES = (0.1, 0.15, 0.2, 0.25, 0.3)
 _LEAST_KEPT = 0.5  # of the pictures that the share would leave for training
 _MANY_RECORDINGS = 8  # from which one may be held out although no other has its camera
@@ -42,7 +43,7 @@ def validation_protocols(validation: Sequence[Sample], together: SeenTogether | 
 
 
 def hold_out_tracks(samples: Sequence[Sample], together: SeenTogether, share: float) -> Division:
-    """Hold out whole recordings or, where that leaves nothing to score, the end of each. Failing both, nothing.
+    """Hold out whole recordings or, where those show too few strangers, the end of each. Failing both, nothing.
 
     Args:
         samples: The training split.
@@ -51,8 +52,8 @@ def hold_out_tracks(samples: Sequence[Sample], together: SeenTogether, share: fl
     """
     shares = [share, *(larger for larger in _SHARES if larger > share)] if share else []
     ways: tuple[Callable[[Sequence[Sample], float], Cuts], ...] = (_whole_recordings, _ends_of_recordings)
+    best, most_strangers = Division(list(samples), []), 0
     for cuts_for in ways:
-        best, most_strangers = None, 0
         for part in shares:
             division = _divide(samples, cuts_for(samples, part))
             strangers = count_strangers(division.validation, together)
@@ -60,9 +61,9 @@ def hold_out_tracks(samples: Sequence[Sample], together: SeenTogether, share: fl
                 best, most_strangers = division, strangers
             if most_strangers >= _ENOUGH_STRANGERS:
                 break
-        if best:
-            return best
-    return Division(list(samples), [])
+        if most_strangers >= _FEW_STRANGERS:
+            break
+    return best
 
 
 def _whole_recordings(samples: Sequence[Sample], share: float) -> Cuts:
