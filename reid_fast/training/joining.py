@@ -15,7 +15,7 @@ Indices = NDArray[np.intp]
 
 # Cosines between tracks of one camera, as `UnlinkedTracks.describe` gives them.
 _SAME_PERSON = 0.65
-_OTHER_PERSON = 0.3  # between the two, the tracks are neither joined nor pushed apart
+_OTHER_PERSON = 0.4  # between the two, the tracks are neither joined nor pushed apart
 _SIMILARITIES_AT_ONCE = 1 << 22
 
 

@@ -34,13 +34,12 @@ class UnlinkedTracks:
         steps: The length of the run.
     """
 
-    vectors: Vectors  # the tracks' in this round, which is all that a checkpoint needs
-    people: People
+    people: People  # set by `update`
 
     def __init__(self, samples: Sequence[Sample], seen_together: SeenTogether, steps: int) -> None:
-        self.names = identities_of(samples)
+        self.vectors: Vectors | None = None  # (track, 2 x D), from `describe`. They are all that a checkpoint needs
         self._steps_per_round = max(math.ceil(steps / _ROUNDS), _MIN_STEPS_PER_ROUND)
-        number = {name: k for k, name in enumerate(self.names)}
+        number = {name: k for k, name in enumerate(identities_of(samples))}
         tracks = [number[sample.identity] for sample in samples]
         cameras, camera_of_sample = np.unique(
             [(sample.modality == "infrared", sample.camera) for sample in samples], axis=0, return_inverse=True
@@ -64,7 +63,9 @@ class UnlinkedTracks:
         return step % self._steps_per_round == 0
 
     def describe(self, network: Network, pixels: Pixels, codes: Codes) -> Vectors:
-        """A unit vector for each track, less what its camera adds to everyone.
+        """A unit vector for each track. Its first half is from the start of the run, and its second from now.
+
+        Going by the present alone, look-alikes who are left alone drift together until they are joined.
 
         Args:
             network: As it is now, in eval mode.
@@ -72,7 +73,9 @@ class UnlinkedTracks:
             codes: Their modality codes.
         """
         views = np.stack([_mean_stripes(network, pixels[rows], codes[rows]) for rows in self._rows_of_view])
-        return self.without_cameras(views)
+        now = self.without_cameras(views) / math.sqrt(2)
+        at_the_start = now if self.vectors is None else self.vectors[:, : now.shape[1]]
+        return np.hstack([at_the_start, now])
 
     def without_cameras(self, views: Vectors) -> Vectors:
         """The tracks' unit vectors from their `views`, which are centred and whitened camera by camera."""

@@ -192,7 +192,7 @@ class Trainer:
         for name, parameter in self.modules.named_parameters():
             for slot, tensor in self.optimizer.state.get(parameter, {}).items():
                 state[f"optimizer/{name}/{slot}"] = tensor
-        if self.tracks:
+        if self.tracks and self.tracks.vectors is not None:
             state["tracks"] = torch.from_numpy(self.tracks.vectors)
         return state | {"done": torch.tensor(self.done), "loss_scale": torch.tensor(self.scaler.get_scale())}
 
