@@ -5,12 +5,14 @@
 The schedules are short, for two cores, and were fixed before anything was scored. No ground truth is read before that.
 """
 
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +25,8 @@ from bench.test_tracking import PETS_PEOPLE, WAYS, YOLOX, figures_of
 from reid_fast.core.types import MODALITIES
 from reid_fast.data.dataset import Sample, identities_of
 from reid_fast.data.layouts import read_dataset
-from reid_fast.data.tracks import track_protocols
+from reid_fast.data.tracks import Stretch, seen_together_in, track_protocols
+from reid_fast.evaluation.calibration import calibrate
 from reid_fast.evaluation.protocols import evaluate, matchable, samples_of, score
 from reid_fast.formats.recipe_files import load_recipe
 from reid_fast.models.registry import create_network
@@ -163,6 +166,26 @@ def test_thermal_to_visible_leaving_one_clip_out(name, folds, tmp_path, record):
         run("train", "--data", fold, *THERMAL_RUNS[name], "--set", "validation=0", "--out", tmp_path / fold.name)
         scores[fold] = figures(evaluate(reid_fast.load(tmp_path / fold.name), protocols)[0])
     record_thermal(record, name, scores)
+
+
+@pytest.mark.parametrize("name", ["ward", "pku"])
+def test_six_people_filed_as_36_tracks(name, clips, record):
+    """Six test people pass each camera several times, three in view at once. Five draws of them."""
+    samples, counts = samples_of(read_dataset(clips / name).protocols), []
+    model, cameras = reid_fast.load("starter", "cpu"), sorted({sample.camera for sample in samples})
+    passes = 6 // len(cameras)
+    for rng in map(np.random.default_rng, range(5)):
+        people, filed, stretches = rng.permutation(identities_of(samples))[:6], [], []
+        for camera, turn in itertools.product(cameras, range(passes)):
+            for start, person in enumerate(rng.permutation(people)):
+                own = [sample for sample in samples if (sample.identity, sample.camera) == (person, camera)]
+                part = own[len(own) * turn // passes : len(own) * (turn + 1) // passes]
+                track, recording = f"{camera}/{turn}/{person}", f"{camera}/{turn}"
+                filed += [replace(sample, identity=track, recording=recording) for sample in part]
+                stretches.append(Stretch(track, recording, camera, start, start + 3))
+        counts.append(calibrate(model, filed, 0.01, seen_together_in(stretches)).people)
+    record("Six people as 36 tracks", {"Data": name, "Counted as": ", ".join(map(str, counts))})
+    assert max(counts) < 11  # who would support a rate of 1%
 
 
 def test_memory_does_not_grow_with_the_video(clips, tmp_path, record):
