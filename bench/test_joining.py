@@ -16,7 +16,7 @@ import pytest
 
 import reid_fast
 from bench.test_starter import halves
-from reid_fast.data.dataset import protocols_among
+from reid_fast.data.dataset import identities_of, protocols_among
 from reid_fast.data.layouts import read_dataset
 from reid_fast.evaluation.protocols import evaluate, samples_of
 from reid_fast.formats.recipe_files import load_recipe
@@ -51,9 +51,12 @@ def ward_map(root, labels, seed, folder):
     return 100 * evaluate(trained(samples, labels, seed, folder), dataset.protocols[:1])[0].mean_ap
 
 
-def pku_map(root, labels, seed, folder):
+def pku_map(root, labels, seed, folder, in_one_camera_each=False):
     """`starter`, fine-tuned on the people who guided its design and scored on the others."""
     design, others = halves(samples_of(read_dataset(root).protocols))
+    if in_one_camera_each:
+        people, cameras = identities_of(design), sorted({sample.camera for sample in design})
+        design = [s for s in design if s.camera == cameras[people.index(s.identity) % len(cameras)]]
     starter = str(reid_fast.load("starter").folder)
     model = trained(design, labels, seed, folder, ["model.stages=2.5", "schedule.steps=300"], starter)
     return 100 * evaluate(model, protocols_among(others))[0].mean_ap
@@ -68,3 +71,13 @@ def test_joining(name, measure, clips, tmp_path, record):
     row = {labels: f"{mean(each):.1f} ± {stdev(each):.1f}" for labels, each in scores.items()}
     record("Unlinked tracks", {"Data": name, **row, "Share": f"{mean(scores[JOINED]) / mean(scores[FULL]):.0%}"})
     assert mean(scores[JOINED]) > mean(scores[UNJOINED])
+
+
+def test_cameras_that_share_nobody(clips, tmp_path, record):
+    """The worst case, in which every link is wrong."""
+    scores = {
+        labels: pku_map(Path(clips) / "pku", labels, 0, tmp_path / str(k), in_one_camera_each=True)
+        for k, labels in enumerate((FULL, JOINED))
+    }
+    record("Unlinked tracks", {"Data": "pku, each person in one camera"} | {k: f"{v:.1f}" for k, v in scores.items()})
+    assert scores[JOINED] > 0.9 * scores[FULL]
