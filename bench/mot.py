@@ -118,7 +118,7 @@ def follow(shots, model, figures, every=1, **changes):
             clipped = within_frame(shot.boxes, shot.size)[1]
             observations = observe(clipped, shot.scores, settings.min_score, shot.size, usual_score.update(shot.scores))
             described = descriptor(shot.vectors[model], shot.vectors[COLOURS])
-            ids, rows, estimates, _ = association.match(observations, described.__getitem__)
+            ids, rows, estimates, *_ = association.match(observations, described.__getitem__)
             boxes = steadied(shot.boxes[rows], estimates, observations, rows)
         if settings.report_hidden:
             ids, boxes = map(np.concatenate, zip((ids, boxes), association.hidden(), strict=True))
