@@ -26,6 +26,7 @@ from reid_fast.evaluation.adaptation import (
     embed_with_mirrored,
     estimate_people,
     evenly_spread,
+    shrunk_mean,
     statistics_of,
 )
 from reid_fast.evaluation.calibration import calibrate_on_dataset
@@ -48,13 +49,26 @@ class Embedded(NamedTuple):
     cameras: np.ndarray
     for_design: np.ndarray
 
-    def adapted(self, measured, method=lambda vectors, crops: centred(vectors, crops.mean(axis=0))):
-        """The vectors, each adapted by the crops of its own camera among the `measured` ones."""
+    def adapted(self, measured, method=None):
+        """The vectors, each adapted by its own camera's crops among the `measured`: as `adapt` does, or by `method`."""
         result = np.empty_like(self.vectors)
         for camera in np.unique(self.cameras):
             own = self.cameras == camera
-            result[own] = method(self.vectors[own], self.vectors[own & measured])
+            crops = own & measured
+            if method:
+                result[own] = method(self.vectors[own], self.vectors[crops])
+            else:
+                result[own] = centred(self.vectors[own], self.mean(crops))
         return result
+
+    def estimated_people(self, rows):
+        return estimate_people(self.vectors[rows], self.of_mirrored[rows])
+
+    def mean(self, rows):
+        return shrunk_mean(self.vectors[rows], self.estimated_people(rows))
+
+    def adapted_model(self, rows):
+        return AdaptedModel(self.model, {"visible": statistics_of(self.vectors[rows], self.estimated_people(rows))})
 
     def figures(self, vectors, scored, other_camera_only=False):
         """Rank-1 and mAP of the `scored` pictures, each against the rest of them or against the other camera's."""
@@ -110,7 +124,8 @@ def test_methods(embedded, record):
     """On the design half alone: ten of its people are measured, and the other nine are scored."""
     methods = {
         "None": lambda vectors, crops: vectors,
-        "**Mean**": lambda vectors, crops: centred(vectors, crops.mean(axis=0)),
+        "**Shrunk mean**": None,
+        "Mean": lambda vectors, crops: centred(vectors, crops.mean(axis=0)),
         "Standardised": standardised,
         "Whitened a little": whitened(0.1),
         "Whitened more": whitened(0.01),
@@ -128,12 +143,12 @@ def test_methods(embedded, record):
 def test_accuracy(embedded, record):
     for each in embedded:
         everyone, others = np.ones_like(each.for_design), ~each.for_design
-        first_camera = each.vectors[each.for_design & (each.cameras == each.cameras[0])]
+        first_camera = each.mean(each.for_design & (each.cameras == each.cameras[0]))
         ways = {
             "unadapted": (each.vectors, each.vectors),
             "adapted on the people scored": (each.adapted(everyone), each.adapted(others)),
             "adapted on the design half": (None, each.adapted(each.for_design)),
-            "both cameras adapted as the first": (None, centred(each.vectors, first_camera.mean(axis=0))),
+            "both cameras adapted as the first": (None, centred(each.vectors, first_camera)),
         }
         for way, (of_everyone, of_others) in ways.items():
             row = {
@@ -173,7 +188,7 @@ def test_how_many_people(embedded, record):
                     for camera in np.unique(each.cameras)
                 ]
                 figures.append(each.figures(each.adapted(np.any(measured, axis=0)), ~each.for_design))
-                estimates += [estimate_people(each.vectors[rows], each.of_mirrored[rows]) for rows in measured]
+                estimates += map(each.estimated_people, measured)
             row[str(count)] = f"{np.mean(figures, axis=0)[1]:.1f} ({np.mean(np.less(estimates, MIN_PEOPLE)):.0%})"
         record("Adapting: mAP by the number of people (share refused)", row)
 
@@ -210,10 +225,7 @@ def test_names(embedded, half, tmp_path, record):
     """The cameras are measured on the half that is not scored, and the calibration is the one that is carried over."""
     for each in embedded:
         scored = each.for_design == (half == "design half")
-        first, second = (
-            AdaptedModel(each.model, {"visible": statistics_of(each.vectors[~scored & (each.cameras == camera)])})
-            for camera in np.unique(each.cameras)
-        )
+        first, second = (each.adapted_model(~scored & (each.cameras == camera)) for camera in np.unique(each.cameras))
         own, wrong, unadapted = [first, second], [second, first], [each.model] * 2
         ways = {
             "unadapted": (unadapted, unadapted),
@@ -229,11 +241,11 @@ def test_names(embedded, half, tmp_path, record):
 
 @pytest.mark.parametrize("name", ["mot16_09", "pets09", "m3svd_steps, thermal"])
 def test_names_in_clips(name, clips, tmp_path, record):
-    """As in test_names.py, with the starter adapted on the clip's own clear boxes."""
+    """As in test_names.py, with the starter adapted on the clip's own clear boxes and number of people."""
     starter = reid_fast.load("starter", "cpu")
     clip = read_clip(clips / "video", name, starter)
     crops = np.array(evenly_spread(clip.vectors[clip.clear], MAX_CROPS))
-    adapted = AdaptedModel(starter, {clip.modality: statistics_of(crops)})
+    adapted = AdaptedModel(starter, {clip.modality: statistics_of(crops, len(set(clip.people[clip.clear])))})
     for way, model in (("unadapted", starter), ("adapted", adapted)):
         seen = replace(clip, vectors=model.apply_adaptation(clip.vectors, clip.modality))
         cells = names_in_clip(model, name, seen, model.calibration(), tmp_path / way)

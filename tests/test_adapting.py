@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,11 +16,11 @@ import reid_fast
 from reid_fast import ReidError
 from reid_fast.core.files import read_metadata
 from reid_fast.data.generated import Appearance, draw
-from reid_fast.evaluation.adaptation import estimate_people, statistics_of
+from reid_fast.evaluation.adaptation import embed_with_mirrored, estimate_people, shrunk_mean, statistics_of
 from reid_fast.evaluation.calibration import Embedded, calibrate_vectors
 from reid_fast.formats.adaptation import adapted_calibration, centred
 from reid_fast.formats.bundle import IMPORTED_FORMAT, MANIFEST, Manifest
-from reid_fast.onboard.adaptation.crops import CameraCrop, balanced
+from reid_fast.onboard.adaptation.crops import CameraCrop, balanced, crops_in
 from reid_fast.onboard.record.reader import Record
 from reid_fast.training.distillation import teacher_vectors
 from tests.flights import Walk, write_flight
@@ -53,7 +54,8 @@ def load(folder):
 
 
 def by_hand(model, pictures, crops, modality):
-    differences = model.embed(pictures, modality) - model.embed(crops, modality).mean(axis=0)
+    vectors, of_mirrored = embed_with_mirrored(model, crops, modality)
+    differences = model.embed(pictures, modality) - shrunk_mean(vectors, estimate_people(vectors, of_mirrored))
     return differences / np.linalg.norm(differences, axis=1, keepdims=True)
 
 
@@ -159,9 +161,9 @@ def test_the_calibration_keeps_its_rate_on_a_camera_whose_strangers_look_closer(
 
     unadapted = calibrate_vectors([Embedded("visible", np.arange(100), camera(100, 1, 24))], 0.01, {"visible": 32})
     crops = camera(100, offset, directions).reshape(-1, 32)
-    calibration = adapted_calibration(unadapted, {"visible": statistics_of(crops)})
+    calibration = adapted_calibration(unadapted, {"visible": statistics_of(crops, 100)})
     threshold = calibration.thresholds("visible", {"visible": np.array([1])})["visible"].score
-    strangers = centred(camera(400, offset, directions)[:, 0], crops.mean(axis=0))
+    strangers = centred(camera(400, offset, directions)[:, 0], shrunk_mean(crops, 100))
     assert 0.001 < np.mean(strangers[:200] @ strangers[200:].T > threshold) < 0.015
 
 
@@ -236,6 +238,23 @@ def test_people_are_counted_however_close_a_camera_puts_them(people, pictures, o
     looks = np.repeat(rng.normal(size=(people, 256)) + offset, pictures, axis=0)
     vectors, of_mirrored = (centred(looks + 0.2 * rng.normal(size=looks.shape), 0) for _ in range(2))
     assert estimate_people(vectors, of_mirrored) == pytest.approx(people)
+
+
+def test_the_fewer_the_people_the_less_of_their_mean_is_subtracted():
+    vectors = np.array([[0.6, 0.8], [0.6, -0.8]], np.float32)  # the mean's squared length is 0.36, the variance 0.64
+    lengths = [shrunk_mean(vectors, people)[0] for people in (1, 2, 9, 10**6)]
+    assert lengths == pytest.approx([0, 0, 0.6 * (1 - 0.08 / 0.36), 0.6], abs=1e-5)
+
+
+def test_a_harvest_gives_its_tracks_or_names_its_damage(models, tmp_path):
+    with tarfile.open(ROOT / "tests" / "stored" / "harvests" / "1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    harvest, model = tmp_path / "set", load(models.base)
+    found = crops_in(harvest, model, None, ())
+    assert sorted(crop.picture for crop in found) == sorted(harvest.glob("train/*/*.jpg"))  # and not its sheets
+    (harvest / "harvest.json").write_text("{")
+    with pytest.raises(ReidError, match=r"harvest\.json is damaged"):
+        crops_in(harvest, model, None, ())
 
 
 @pytest.mark.parametrize("people", [[0], [0, 1], [0] * 14 + [1, 2, 3, 4, 5, 6]], ids=["one", "two", "mostly one"])
@@ -314,9 +333,10 @@ def test_the_stored_adapted_bundle_opens_its_gallery(tmp_path):
 
 
 @pytest.mark.full
-def test_tensorrts_own_code_gives_the_adapted_embeddings_of_the_cpu(made, standin, tmp_path):
+def test_tensorrts_own_code_gives_the_adapted_embeddings_of_the_cpu(made, standin, tmp_path, monkeypatch):
     """On the stand-ins, with frames on the host and on the device. It proves nothing about a GPU."""
     pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr("reid_fast.evaluation.adaptation.MIN_PEOPLE", 1)  # random weights tell few people apart
     crops = [*save(crops_of("warm"), tmp_path / "visible").iterdir(), *crops_of("heat")]
     reid_fast.adapt(made.bundle("edge", "fp32"), crops, tmp_path / "out", backend="cpu")
     variables = standin | {"XDG_CACHE_HOME": str(tmp_path / "cache")}

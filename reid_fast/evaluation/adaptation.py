@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 MIN_CROPS, MAX_CROPS = 40, 1000
 MIN_PEOPLE = 5
-_SAME_PERSON = 2.5  # the distance within which two crops pass for one person, as a multiple of a mirrored crop's
+_SAME_PERSON = 3  # the distance within which two crops pass for one person, as a multiple of a mirrored crop's
 _GROUPS = 8  # of similar crops, which stand for people where the subspace is cross-validated
 _NOVELTY_ALLOWED = 1  # deviations: new people, and the cameras that share a gallery, lie up to this much further out
 
@@ -49,11 +49,11 @@ def measure_camera(
     people = estimate_people(vectors, of_mirrored)
     if people < MIN_PEOPLE:
         raise ReidError(
-            f"The {modality} crops vary as little as those of {people:.1f} people, and adapting takes at least "
-            f"{MIN_PEOPLE}: the mean of so few would erase their looks. Give crops of twenty people or more, with "
-            "about as many of each."
+            f"To this model the {modality} crops vary as little as those of {people:.1f} people, and adapting takes at "
+            f"least {MIN_PEOPLE}: the mean of so few would erase their looks. Give crops of twenty people or more, "
+            "with about as many of each. If these are such crops, the model needs training on this kind of camera."
         )
-    return statistics_of(vectors)
+    return statistics_of(vectors, people)
 
 
 def evenly_spread(items: Sequence[T], most: int) -> list[T]:
@@ -92,14 +92,25 @@ def estimate_people(vectors: Vectors, of_mirrored: Vectors) -> float:
     return 1 / float(passes_for_same.mean())
 
 
-def statistics_of(vectors: Vectors) -> CameraStatistics:
-    """Of one camera's unadapted embeddings."""
+def shrunk_mean(vectors: Vectors, people: float) -> Vectors:
+    """The camera's mean embedding, as far as so many people can show it.
+
+    The mean of a few people is partly their own looks, and subtracting those does harm. So it is shortened by the share
+    of its squared length that chance accounts for, as in the James-Stein estimator.
+    """
     mean = vectors.mean(axis=0)
+    by_chance = float(vectors.var(axis=0).sum()) / max(people - 1, 1e-6)
+    return mean * max(1 - by_chance / max(float(mean @ mean), 1e-12), 0)
+
+
+def statistics_of(vectors: Vectors, people: float) -> CameraStatistics:
+    """Of one camera's unadapted embeddings, which show about this many people."""
+    # Around their own mean, strangers' scores lie about evenly on both sides of 0. The highest scores are those of one
+    # person's crops, so the lowest ones are measured in their place.
+    evenly = centred(vectors, vectors.mean(axis=0))
+    closest_score = -float(np.quantile((evenly @ evenly.T)[np.triu_indices(len(vectors), 1)], CLOSEST_SHARE))
+    mean = shrunk_mean(vectors, people)
     adapted = centred(vectors, mean)
-    # Centred, strangers' scores lie about evenly around 0. The highest scores are those of one person's crops, so the
-    # lowest ones are measured in their place.
-    scores = (adapted @ adapted.T)[np.triu_indices(len(adapted), 1)]
-    closest_score = -float(np.quantile(scores, CLOSEST_SHARE))
     subspace = measure_subspace(adapted[_similar_groups(adapted)])
     subspace = structs.replace(subspace, usual=subspace.usual + _NOVELTY_ALLOWED * subspace.deviation)
     return CameraStatistics(len(vectors), mean.astype("<f4").tobytes(), closest_score, subspace)
@@ -134,16 +145,15 @@ def evaluate_adapted(model: Embedder, protocols: Sequence[Protocol], rerank: boo
     """
     require_matchable(protocols)
     samples = samples_of(protocols)
-    cameras = rows_by_camera(samples)
-    if smallest := next((rows for rows in cameras.values() if len(rows) < MIN_CROPS), None):
-        raise ReidError(
-            f"The camera of {samples[smallest[0]].path} has {len(smallest)} test images, and adapting takes at least "
-            f"{MIN_CROPS}. Add more, or leave out --adapt."
-        )
+    means = np.empty((len(samples), model.dimension), np.float32)
+    for (modality, _), rows in rows_by_camera(samples).items():
+        try:
+            camera = measure_camera(model.unadapted, [samples[row].path for row in rows], modality)
+        except ReidError as error:
+            raise ReidError(f"The camera of {samples[rows[0]].path} cannot be adapted to. {error}") from error
+        means[rows] = np.frombuffer(camera.mean, "<f4")
     vectors = embed_samples(model.unadapted, samples)
-    adapted = np.empty_like(vectors)
-    for rows in cameras.values():
-        adapted[rows] = centred(vectors[rows], vectors[rows].mean(axis=0))
+    adapted = centred(vectors, means)
     renamed = [replace(protocol, name=f"{protocol.name}, adapted to each camera") for protocol in protocols]
     return [
         scores

@@ -19,7 +19,7 @@ class CameraStatistics(msgspec.Struct, frozen=True):
     """One camera, as measured on unlabelled crops. It holds no picture and no single vector."""
 
     crops: int  # how many were measured
-    mean: bytes  # of the unadapted embeddings: D little-endian float32 values
+    mean: bytes  # what is subtracted from the unadapted embeddings: D little-endian float32 values
     closest_score: float  # which the closest 5% of the pairs of strangers exceed, once adapted
     subspace: Subspace  # in which the adapted embeddings lie
 
