@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
 import reid_fast
 from bench import mot
@@ -35,11 +36,7 @@ from reid_fast.models.trained import Reference
 HALVES = {"pets09": 56.7, "mot16_09": 8.7}  # seconds
 SEEDS, FINETUNING_STEPS, THINNED = (0, 1, 2), 150, 2  # the last in frames a second
 PAIRS = ("0111_1716", "0113_1714", "0117_1605", "0117_1620", "1230_1202")
-THERMAL_RUNS = {
-    "edge": ("--recipe", "edge", "--steps", 120),
-    "hff-quick": ("--recipe", "hff-quick", "--steps", 40),
-    "edge from starter": ("--finetune", "starter", "--steps", 120),
-}
+THERMAL_STEPS = {"edge": 120, "hff-quick": 40}  # by recipe
 PETS_FRAMES, PETS_FPS = 795, 7
 
 
@@ -152,20 +149,22 @@ def test_thermal_to_visible_untrained(folds, record):
         chance[fold] = rank1, mean_ap, round(queries)
     record_thermal(record, "chance", chance)
     models = {"starter": reid_fast.load("starter", "cpu")}
-    for recipe in ("edge", "hff-quick"):
+    for recipe in THERMAL_STEPS:
+        torch.manual_seed(0)  # ImageNet's weights leave the layers above the backbone random
         network = create_network(load_recipe(recipe).model, MODALITIES, pretrained=True)
         models[f"{recipe}, untrained"] = Reference(network.eval(), MODALITIES)
     for name, model in models.items():
         record_thermal(record, name, {fold: figures(evaluate(model, own)[0]) for fold, own in folds.items()})
 
 
-@pytest.mark.parametrize("name", THERMAL_RUNS)
-def test_thermal_to_visible_leaving_one_clip_out(name, folds, tmp_path, record):
+@pytest.mark.parametrize("recipe", THERMAL_STEPS)
+def test_thermal_to_visible_leaving_one_clip_out(recipe, folds, tmp_path, record):
     scores = {}
     for fold, protocols in folds.items():
-        run("train", "--data", fold, *THERMAL_RUNS[name], "--set", "validation=0", "--out", tmp_path / fold.name)
+        schedule = "--recipe", recipe, "--steps", THERMAL_STEPS[recipe], "--set", "validation=0"
+        run("train", "--data", fold, *schedule, "--out", tmp_path / fold.name)
         scores[fold] = figures(evaluate(reid_fast.load(tmp_path / fold.name), protocols)[0])
-    record_thermal(record, name, scores)
+    record_thermal(record, recipe, scores)
 
 
 @pytest.mark.parametrize("name", ["ward", "pku"])
