@@ -41,6 +41,10 @@ bench: $(VENV)/.installed
 
 # Every GPU test and benchmark, with $(PYTHON) as it is: nothing is installed or downloaded.
 GPU_PYTEST = HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m "gpu or kernels" --require-gpu
+GPU_BENCH = $(GPU_PYTEST) --quiet --benchmark --benchmark-quiet $(if $(DATA),--data="$(DATA)") $(ARGS)
+GPU_CASES = bench/results/gpu-cases.txt
+# How many benchmarks compile at once: one for each core, and for each 4 GB of memory at most.
+JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { fit = int($$2 / 4e6); print fit < cores ? fit : cores }' /proc/meminfo)
 # Only the files with such tests are imported, so the other tests' packages need not be installed.
 gpu_files = $(shell grep -lE "mark\.(gpu|kernels)" $(1)/test_*.py)
 
@@ -50,8 +54,11 @@ gpu-check: gpu-test
 gpu-test:
 	OMP_NUM_THREADS=1 $(GPU_PYTEST) -n auto --maxprocesses 8 --full $(call gpu_files,tests) $(ARGS)
 
+# Each case gets a process, so that they compile side by side. They are timed one at a time: see bench/sharing.py.
 gpu-bench:
-	$(GPU_PYTEST) --benchmark $(call gpu_files,bench) $(if $(DATA),--data="$(DATA)") $(ARGS)
+	mkdir -p $(dir $(GPU_CASES))
+	$(GPU_BENCH) --collect-only $(call gpu_files,bench) > $(GPU_CASES) || { cat $(GPU_CASES); exit 1; }
+	grep :: $(GPU_CASES) | xargs -d '\n' -n 1 -P $(JOBS) env $(GPU_BENCH)
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

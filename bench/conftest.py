@@ -10,13 +10,16 @@ Right answers are assertions. Times and their ratios are only reported, since th
 from pathlib import Path
 
 import pytest
+from torch._inductor.runtime.benchmarking import benchmarker
 
 from bench import tables
+from bench.sharing import SharedMachine, tuning_in_turn
 from bench.subject import Subject
 from bench.timing import Timer
 from reid_fast.core.cuda import has_gpu
 from reid_fast.formats.recipe_files import load_recipe
 from reid_fast.formats.run import Run
+from reid_fast.runtime.backends.cuda import runner
 from reid_fast.training.loop import train
 
 TABLES = {}
@@ -55,6 +58,17 @@ def subjects(request, tmp_path_factory):
 def subject(request, subjects):
     """A test that takes this runs once for each of the subjects."""
     return subjects[request.param]
+
+
+@pytest.fixture(scope="session")
+def machine():
+    """Every GPU benchmark takes this first, and calls its `wait_until_alone` before it times anything."""
+    shared = SharedMachine()
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, measurement in ((benchmarker, "benchmark_gpu"), (runner, "replay_time")):
+            patch.setattr(owner, measurement, tuning_in_turn()(getattr(owner, measurement)))
+        yield shared
+    shared.leave()
 
 
 @pytest.fixture

@@ -182,13 +182,14 @@ def gpu_engine(subject, backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
-def test_accuracy_on_a_gpu(subject, record, backend):
+def test_accuracy_on_a_gpu(machine, subject, record, backend):
     vectors = gpu_engine(subject, backend).embed_pixels(subject.truth.images, subject.truth.modality)
     check_accuracy(subject, record, f"fp16 on {backend}", vectors, "fp16")
 
 
 @pytest.mark.gpu
-def test_speed_of_tensorrt(subject, timer, record, batches, tmp_path):
+def test_speed_of_tensorrt(machine, subject, timer, record, batches, tmp_path):
+    machine.wait_until_alone()  # TensorRT times its own kernels as it builds
     ours = {"**tensorrt engine**": gpu_engine(subject, "tensorrt").embed_pixels}
     network, modality = subject.reference.network, subject.reference.modalities[0]
     stock = peers.stock_onnx(copy.deepcopy(network).half(), modality)

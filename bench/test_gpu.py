@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from bench import peers
+from bench.sharing import tuning_in_turn
 from reid_fast.core.types import modality_codes
 from reid_fast.formats.networks import CONFIGS
 from reid_fast.models.devices import exact_float32
@@ -41,7 +42,7 @@ def random_network(name):
 
 @pytest.mark.parametrize("batch", [1, 8, 64])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_speed(name, batch, timer, record):
+def test_speed(machine, name, batch, timer, record):
     """From uint8 images in host memory to embeddings in host memory."""
     torch.manual_seed(0)
     network = random_network(name)
@@ -55,9 +56,12 @@ def test_speed(name, batch, timer, record):
         return partial(embed, pixels, codes)
 
     with peers.on_gpu(network, "visible") as theirs:
+        with tuning_in_turn():  # cuDNN times its algorithms in the first call, and keeps the winners for every peer
+            theirs["PyTorch eager"](pixels, codes)
         calls = {peer: checked(embed) for peer, embed in theirs.items()}
         folded = fold(network, "visible").to_fp16(except_stages=()).to(memory_format=torch.channels_last)
         calls[OURS] = checked(CudaRunner(folded, network.config.size, batch).run)
+        machine.wait_until_alone()
         times = timer.race(calls)
     speed_up = min(times[peer]["ms"] for peer in theirs) / times[OURS]["ms"]
     record("GPU speed", {"Network, batch": f"{name}, {batch}", **times, "Speed-up": f"{speed_up:.2f}"})

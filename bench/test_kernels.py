@@ -54,8 +54,9 @@ def forward_and_backward(operation, arguments, upstream):
     torch.autograd.grad(operation(*arguments), leaves, upstream)
 
 
-def race_on_gpu(timer, calls, stream):
+def race_on_gpu(machine, timer, calls, stream):
     """Each call's time on the GPU inside a CUDA graph, as in a training step. Launching from Python takes longer."""
+    machine.wait_until_alone()
     rounds = [{name: replay_time(stream, call) / 1e3 for name, call in calls.items()} for _ in range(ROUNDS)]
     return {name: timer.add(name, [seconds[name] for seconds in rounds]) for name in calls}
 
@@ -71,7 +72,7 @@ def peak_megabytes(call):
     ("name", "pixels"),
     [("nca", 32), ("nca", 128), ("mda", 32), ("pcl", 32), ("pcl", 128), ("pcl", 648), ("concat", 648), ("add", 162)],
 )
-def test_kernel(name, pixels, timer, record):
+def test_kernel(machine, name, pixels, timer, record):
     stream = torch.cuda.Stream()  # autograd goes back to the stream of a forward pass, so all use the recording's
     with torch.cuda.stream(stream):
         fused, reference, arguments = cases(pixels)[name]
@@ -88,7 +89,7 @@ def test_kernel(name, pixels, timer, record):
         for call in calls.values():
             call()
         memory = " and ".join(str(peak_megabytes(calls[path])) for path in ("Eager", KERNEL))
-        times = race_on_gpu(timer, calls, stream)
+        times = race_on_gpu(machine, timer, calls, stream)
     speed_up = min(time["ms"] for path, time in times.items() if path != KERNEL) / times[KERNEL]["ms"]
     row = {
         "Operation": f"{name}, {pixels} pixels",
@@ -100,26 +101,27 @@ def test_kernel(name, pixels, timer, record):
 
 
 @torch.no_grad()
-def test_resize_concat_against_a_copy(timer, record):
+def test_resize_concat_against_a_copy(machine, timer, record):
     """The kernel only moves memory, so a plain copy is its limit."""
     fused, reference, (a, b, channels) = cases(32)["concat"]
     out = fused(a, b, channels)
     torch.testing.assert_close(out, reference(a, b, channels), atol=0.01, rtol=0.01)
     calls = {"kernel": partial(fused, a, b, channels), "copy": partial(out.copy_, torch.empty_like(out))}
     bytes_moved = {"kernel": a.nbytes + b.nbytes + out.nbytes, "copy": 2 * out.nbytes}
-    times = race_on_gpu(timer, calls, torch.cuda.Stream())
+    times = race_on_gpu(machine, timer, calls, torch.cuda.Stream())
     bandwidth = {name: bytes_moved[name] / times[name]["ms"] for name in calls}
     share = bandwidth["kernel"] / bandwidth["copy"]
     record("Resize-concat", {"Batch": len(a), "Share of a copy's bandwidth": f"{share:.0%}"})
 
 
 @pytest.mark.parametrize("recipe", ["hff", "tfcnet"])
-def test_training_step(recipe, timer, record):
+def test_training_step(machine, recipe, timer, record):
     samples = read_dataset(generated_set()).train
     trainers = {
         path: Trainer(load_recipe(recipe, [f"kernels={kernels}"]), samples, torch.device("cuda"), pretrained=False)
         for path, kernels in (("Plain eager loop", "false"), ("**Ours**", "true"))
     }
+    machine.wait_until_alone()  # a step takes much of the GPU's memory
     for _ in range(EAGER_STEPS + 2):
         plain, fused = (trainer.step()["loss"].item() for trainer in trainers.values())
         assert fused == pytest.approx(plain, rel=0.02)
