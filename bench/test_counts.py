@@ -12,14 +12,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench.peers import Stock
 from reid_fast.formats.networks import CONFIGS
-from reid_fast.kernels import mda, nca, norm, resize
+from reid_fast.kernels import decouple, nca, norm, resize
 from reid_fast.models.operations import PLAIN, Operations
 from reid_fast.models.registry import create_network, fold
 from reid_fast.runtime.backends.cuda import fusion
 
 aten = torch.ops.aten
 KERNELS = Operations(
-    nca.nca_fused, mda.mda_fused, resize.resize_concat_fused, resize.resize_add_fused, unit_stripes=norm.unit_stripes_op
+    nca.nca_fused,
+    decouple.decouple_fused,
+    resize.resize_concat_fused,
+    resize.resize_add_fused,
+    unit_stripes=norm.unit_stripes_op,
 )
 # Dense int8 operations a second on the GPU alone, and bytes a second, as NVIDIA gives them outside "Super" mode.
 JETSONS = {"Orin Nano 8 GB": (20e12, 68e9), "Orin NX 16 GB": (30e12, 102e9)}

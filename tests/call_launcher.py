@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from reid_fast.kernels import mda, nca, resize
+from reid_fast.kernels import decouple, nca, resize
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3}
 
@@ -42,7 +42,7 @@ def main(library, device):
         c, s, theta, out = random(3, 2 * D), random(3, 2 * D), random(3, 2), random(3, 2 * D)
         infrared = torch.tensor([[1], [0], [1]], dtype=torch.int32, device=device)
         call("reid_mda", dtype, c, s, theta, infrared, out, 3, 2 * D)
-        check(out, mda.decouple_reference(c.double(), s.double(), theta.double(), infrared > 0))
+        check(out, decouple.decouple_reference(c.double(), s.double(), theta.double(), infrared > 0))
 
         a, b, x, out = random(2, 5 * C, 5, 4), random(2, C, 2, 3), random(2, D, 3, 2), random(2, D + C, 3, 2)
         call("reid_resize_concat", dtype, as_map(a), as_map(x), C, out, 2)

@@ -14,7 +14,7 @@ import tempfile
 import torch
 import triton
 
-from reid_fast.kernels import attention, conv, crop, epilogue, mda, nca, norm, pcl, resize, stem
+from reid_fast.kernels import attention, conv, crop, decouple, epilogue, mda, nca, norm, pcl, resize, stem
 from tests import stub_gpu
 
 
@@ -35,6 +35,7 @@ def launches(dtype, N, D, C):
     with torch.no_grad():
         epilogue.epilogue_(maps(D, 8), zeros(D), maps(D, 8))
         norm.add_norm(zeros(2, N, 4 * C), zeros(1, N, 4 * C), zeros(4 * C), zeros(4 * C), 1e-6)
+        decouple.decouple_fused(zeros(64, D), zeros(64, D), zeros(64, 2), zeros(64, 1) > 0)
         norm.unit_stripes(zeros(2, 6, C))
         if dtype == torch.float16:
             stem.pool(stem.stem(crops, zeros(3, 1, 1), zeros(64, 7, 7, 3).permute(0, 3, 1, 2), zeros(64), 2))
@@ -42,13 +43,15 @@ def launches(dtype, N, D, C):
                 conv.conv(maps(D, 8), zeros(C, 3, 3, D).permute(0, 3, 1, 2), zeros(C), None, "relu", 1, tiling)
             for tiling in attention.TILINGS:
                 attention.attention(*[zeros(2, 12, 3 * N, 64)] * 3, tiling)
+    mda_weights = zeros(D, 2 * D).float(), zeros(D).float(), zeros(2 * D, 2).float()
     for value in (
         resize.resize_concat_fused(maps(D, 72), maps(C, 36), C),
         resize.resize_add_fused(maps(4 * C, 18), maps(4 * C, 18), maps(2 * C, 18)),
         nca.nca_fused(zeros(64, N, D), zeros(64, N, D), zeros(64, N, D), zeros(64, D), zeros(D).float()),
-        mda.mda_fused(zeros(64, D), zeros(64, D), zeros(64, 2), zeros(64, 1) > 0),
+        mda.mda_fused(zeros(64, D), zeros(64, D), torch.zeros(64, dtype=torch.int32), *mda_weights),
         pcl.pcl_fused(zeros(32, N, C), zeros(32, N, C), 0.75),
         pcl.pcl_fused(zeros(2, C, 5 * N).mT, zeros(2, C, 5 * N).mT, 0.75),
+        pcl.pcl_fused(zeros(1, 40 * N, C), zeros(1, 40 * N, C), 0.75),  # too many pixels to keep their cosines
     ):
         value.backward(torch.ones_like(value))
     return recorded

@@ -3,7 +3,7 @@
 import triton
 from triton.backends.compiler import GPUTarget
 
-from reid_fast.kernels import attention, conv, crop, epilogue, mda, nca, norm, pcl, resize, stem
+from reid_fast.kernels import attention, conv, crop, decouple, epilogue, mda, nca, norm, pcl, resize, stem
 from reid_fast.kernels.support import overlap_options
 
 
@@ -28,7 +28,7 @@ DRIVER = StubDriver()
 def on_every_launch(call):
     """Have `call(kernel, arguments, options)` stand in for each launch, and skip the kernels' own first check."""
     triton.runtime.driver.set_active(DRIVER)
-    for module in (attention, conv, crop, epilogue, mda, nca, norm, pcl, resize, stem):
+    for module in (attention, conv, crop, decouple, epilogue, mda, nca, norm, pcl, resize, stem):
         module.launch = lambda kernel, grid, *arguments, **options: call(kernel, arguments, options)
         module.check_on_first_use = lambda *_: None
 

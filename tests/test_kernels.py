@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from reid_fast.core.errors import ReidError
 from reid_fast.data.preprocess import preprocess_crop
-from reid_fast.kernels import crop, mda, nca, pcl, resize, support
+from reid_fast.kernels import crop, decouple, mda, nca, pcl, resize, support
 from reid_fast.kernels.support import worst_error
 from tests.helpers import DEVICE
 
@@ -42,7 +42,13 @@ def nca_case(random, B, N, D):
 
 
 def mda_case(random, B, _, D):
-    return mda.mda_fused, mda.decouple_reference, (random(B, D), random(B, D), random(B, 2), random(B, 1) > 0)
+    weights = random(D, 2 * D, scale=D**-0.5), random(D), random(2 * D, 2, scale=D**-0.5)
+    return mda.mda_fused, mda.mda_reference, (random(B, D), random(B, D), (random(B) > 0).int(), *weights)
+
+
+def decouple_case(random, B, _, D):
+    arguments = random(B, D), random(B, D), random(B, 2), random(B, 1) > 0
+    return decouple.decouple_fused, decouple.decouple_reference, arguments
 
 
 def pcl_case(random, B, N, C):
@@ -85,6 +91,16 @@ def test_values_and_gradients_on_awkward_shapes(case, shape):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_values_and_gradients_for_each_type_and_layout(case, layout, dtype):
     assert worst_error(*case(maker(dtype, layout), 3, 5, 70)) <= TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_mda_at_inference(layout, dtype):
+    assert worst_error(*decouple_case(maker(dtype, layout), 5, 1, 300), with_gradients=False) <= TOLERANCE[dtype]
+
+
+def test_mda_on_more_images_than_one_tile_has():
+    assert worst_error(*mda_case(maker(), 70, 1, 20)) <= TOLERANCE[torch.float32]
 
 
 sides = st.tuples(st.integers(1, 9), st.integers(1, 5), st.integers(1, 4))
@@ -140,8 +156,9 @@ def test_16_bit_crops_equal_the_cpu_preprocessing_within_one_grey_level(shape, c
     np.testing.assert_array_equal(out[3].cpu().numpy(), expected[3])  # halving is exact, so the percentiles are too
 
 
-def test_pcl_on_a_large_map():
-    assert worst_error(*pcl_case(maker(torch.float16), 1, 150, 300)) <= TOLERANCE[torch.float16]
+@pytest.mark.parametrize("channels", [300, 40], ids=["cosines kept", "cosines computed again"])
+def test_pcl_on_a_large_map(channels):
+    assert worst_error(*pcl_case(maker(torch.float16), 2, 150, channels)) <= TOLERANCE[torch.float16]
 
 
 def test_one_pixel():
@@ -172,7 +189,7 @@ def test_splitting_w_changes_nothing():
     torch.testing.assert_close(nca.nca(*arguments), nca.nca_reference(*arguments))
 
 
-@pytest.mark.parametrize("case", [nca_case, mda_case, pcl_case])
+@pytest.mark.parametrize("case", [nca_case, mda_case, decouple_case, pcl_case])
 def test_mismatched_shapes_are_refused(case):
     fused, _, (first, *rest) = case(maker(), 2, 5, 8)
     with pytest.raises(RuntimeError, match="one shape"):
@@ -239,10 +256,10 @@ def test_custom_op_contract(case, name, monkeypatch):
 
 
 def test_a_wrong_kernel_is_refused_on_first_use(monkeypatch):
-    def launch_backwards(kernel, grid, *values):
-        support.launch(kernel, grid, *values)
-        if kernel is mda._backward_kernel:
-            values[4].neg_()
+    def launch_backwards(kernel, grid, *values, **options):
+        support.launch(kernel, grid, *values, **options)
+        if kernel is mda._weight_gradients_kernel:
+            values[5].neg_()
 
     monkeypatch.setattr(mda, "launch", launch_backwards)
     support._check_once.cache_clear()

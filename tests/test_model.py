@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from reid_fast import ReidError
 from reid_fast.formats.networks import EdgeConfig, HFFConfig
-from reid_fast.kernels import mda, nca, support
+from reid_fast.kernels import decouple, mda, nca, support
 from reid_fast.kernels.pcl import pcl_reference
 from reid_fast.models.devices import exact_float32
 from reid_fast.models.hff.network import HFF, MDA
@@ -103,7 +103,7 @@ def test_folding_changes_no_result_and_leaves_the_network_alone(overrides):
 @pytest.mark.kernels
 @pytest.mark.skipif(not support.HAS_TRITON, reason="needs Triton")
 def test_the_network_trains_and_folds_alike_through_the_kernels(monkeypatch):
-    for module in (nca, mda):
+    for module in (nca, mda, decouple):
         monkeypatch.setattr(module, "uses_triton", lambda _: True)
     plain = lively_network().to(DEVICE)
     fused = HFF(plain.config, fused=True).to(DEVICE)

@@ -51,7 +51,7 @@ def _typed(kind: str, names: str) -> dict[str, str]:
 
 def _plugin_variants(dtype: str) -> list[Variant]:
     """Each with the arguments that are aligned whenever its tensors are, and have channels in multiples of 16."""
-    from reid_fast.kernels import mda, nca, resize
+    from reid_fast.kernels import decouple, nca, resize
 
     floats = f"*{dtype}"
     nca_tile = {"BLOCK_N": nca.BLOCK_N, "BLOCK_D": nca.BLOCK_D}
@@ -77,10 +77,10 @@ def _plugin_variants(dtype: str) -> list[Variant]:
         ),
         Variant(
             f"mda_{dtype}",
-            mda._forward_kernel,
+            decouple._forward_kernel,
             _typed(floats, "c s theta") | {"infrared": "*i32", "out": floats} | _typed("i32", "D c_b s_b theta_b"),
             unit_strides=["c_d", "s_d", "theta_m", "infrared_b"],
-            tile={"BLOCK_D": mda.BLOCK_D},
+            tile={"BLOCK_D": decouple.BLOCK_D},
             switches={"OVERLAP": False},
             aligned=("c", "s", "out", "D", "c_b", "s_b"),
         ),

@@ -1,8 +1,9 @@
-"""Modality-level decoupling attention (HFF, section 3.3).
+"""Modality-level decoupling attention (HFF, section 3.3), for training. decouple.py has it for inference.
 
     z = [c'_IR ; c'_RGB]     tau = tanh(W z + b)     gamma = softmax(z Q)     c''_m = c'_m - gamma_m tau
 
-The two products stay with cuBLAS; the kernels fuse everything after them.
+Its matrices are so small that the launches take longer than the arithmetic. So the forward pass is one kernel, products
+included, and the backward pass is two. A softmax of two values is the sigmoid of their difference, here called `lean`.
 """
 
 from typing import Any
@@ -12,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reid_fast.core.types import INFRARED
+from reid_fast.kernels.decouple import decouple_reference
 from reid_fast.kernels.support import (
+    ALL_REGISTERS,
     Int,
     Pointer,
     Tile,
-    await_inputs,
     check_on_first_use,
     jit,
     launch,
@@ -25,127 +27,212 @@ from reid_fast.kernels.support import (
     uses_triton,
 )
 
-BLOCK_D = 256
+BLOCK_B, BLOCK_D, BLOCK_K = 16, 32, 64  # a program's images and channels, and the channels that it sums at a time
 
 
 def mda_reference(c: Tensor, partner: Tensor, modality: Tensor, W: Tensor, b: Tensor, Q: Tensor) -> Tensor:
     """c and partner (B, D), modality codes (B,), W (D, 2D), b (D,) and Q (2D, 2) give c'' (B, D)."""
-    z, infrared = _join(c, partner, modality)
+    infrared = (modality == INFRARED)[:, None]
+    z = torch.where(infrared, torch.cat([c, partner], dim=1), torch.cat([partner, c], dim=1))
     return decouple_reference(c, F.linear(z, W, b), z @ Q, infrared)
 
 
 def mda(c: Tensor, partner: Tensor, modality: Tensor, W: Tensor, b: Tensor, Q: Tensor) -> Tensor:
     """`mda_reference`, through the kernels on a GPU."""
-    z, infrared = _join(c, partner, modality)
-    return decouple(c, F.linear(z, W, b), z @ Q, infrared)
+    return (mda_fused if uses_triton(c) else mda_reference)(c, partner, modality, W, b, Q)
 
 
-def _join(c: Tensor, partner: Tensor, modality: Tensor) -> tuple[Tensor, Tensor]:
-    infrared = (modality == INFRARED)[:, None]
-    return torch.where(infrared, torch.cat([c, partner], dim=1), torch.cat([partner, c], dim=1)), infrared
-
-
-def decouple(c: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> Tensor:
-    """MDA from s = W z + b (B, D), theta = z Q (B, 2), and which images are infrared (B, 1)."""
-    return (mda_fused if uses_triton(c) else decouple_reference)(c, s, theta, infrared)
-
-
-def decouple_reference(c: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> Tensor:
-    gamma = theta.softmax(dim=1)
-    return c - torch.where(infrared, gamma[:, :1], gamma[:, 1:]) * torch.tanh(s)
-
-
-def mda_fused(c: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> Tensor:
-    """The Triton kernels, for any strides and any mix of float types."""
+def mda_fused(c: Tensor, partner: Tensor, modality: Tensor, W: Tensor, b: Tensor, Q: Tensor) -> Tensor:
+    """The Triton kernels, for any mix of float types. A tensor that is not dense is copied first."""
+    B, D = c.shape
+    shapes = [x.shape for x in (partner, modality, W, b, Q)]
     torch._check(
-        s.shape == c.shape and theta.shape == (c.shape[0], 2) and infrared.shape == (c.shape[0], 1),
-        lambda: "MDA takes c and s of one shape (B, D), theta (B, 2) and infrared (B, 1)",
+        shapes == [(B, D), (B,), (D, 2 * D), (D,), (2 * D, 2)],
+        lambda: "MDA takes c and partner of one shape (B, D), modality (B,), W (D, 2D), b (D,) and Q (2D, 2)",
     )
-    return _forward(c, s, theta, infrared)
+    return _forward(c, partner, modality, W, b, Q)[0]
 
 
 @jit
-def _gamma(
-    theta: Pointer, infrared: Pointer, image: Int, theta_b: Int, theta_m: Int, infrared_b: Int,
-) -> tuple[Tile, Tile]:  # fmt: skip
-    """The image's own coefficient, and the sign that theta_IR - theta_RGB has in it."""
-    sign = tl.where(tl.load(infrared + image * infrared_b) != 0, 1.0, -1.0)
-    theta += image * theta_b
-    return tl.sigmoid(sign * (tl.load(theta).to(tl.float32) - tl.load(theta + theta_m).to(tl.float32))), sign
+def _load(matrix: Pointer, row: Tile, column: Tile, rows: Int, columns: Int, stride: Int) -> Tile:
+    """In fp32, with zeros past the matrix's edges."""
+    inside = (row[:, None] < rows) & (column[None, :] < columns)
+    return tl.load(matrix + (row[:, None] * stride + column[None, :]), inside, 0.0).to(tl.float32)
+
+
+@jit
+def _store(matrix: Pointer, row: Tile, column: Tile, rows: Int, columns: Int, stride: Int, values: Tile) -> None:
+    inside = (row[:, None] < rows) & (column[None, :] < columns)
+    tl.store(matrix + (row[:, None] * stride + column[None, :]), values, inside)
+
+
+@jit
+def _is_infrared(modality: Pointer, image: Tile, B: Int, CODE: tl.constexpr) -> Tile:
+    return (tl.load(modality + image, image < B, 0) == CODE)[:, None]
+
+
+@jit
+def _swap_unless(infrared: Tile, first: Tile, second: Tile) -> tuple[Tile, Tile]:
+    """Turns c and its partner into z's infrared and visible halves, and those back again."""
+    return tl.where(infrared, first, second), tl.where(infrared, second, first)
+
+
+@jit
+def _lean_weights(Q: Pointer, k: Tile, D: Int) -> Tile:
+    """Rows k of one half of Q: the infrared column less the visible one."""
+    return (tl.load(Q + 2 * k, k < D, 0.0).to(tl.float32) - tl.load(Q + 2 * k + 1, k < D, 0.0).to(tl.float32))[None, :]
 
 
 @jit
 def _forward_kernel(
-    c: Pointer, s: Pointer, theta: Pointer, infrared: Pointer, out: Pointer, D: Int, c_b: Int, c_d: Int, s_b: Int,
-    s_d: Int, theta_b: Int, theta_m: Int, infrared_b: Int, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+    c: Pointer, partner: Pointer, modality: Pointer, W: Pointer, b: Pointer, Q: Pointer, out: Pointer, tau: Pointer,
+    gamma: Pointer, B: Int, D: Int, CODE: tl.constexpr, PRECISION: tl.constexpr, BLOCK_B: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(OVERLAP)
-    image = tl.program_id(0).to(tl.int64)
-    gamma, _ = _gamma(theta, infrared, image, theta_b, theta_m, infrared_b)
-    d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
-    tau = tanh(tl.load(s + image * s_b + d * s_d, d < D, 0.0).to(tl.float32))
-    own = tl.load(c + image * c_b + d * c_d, d < D, 0.0).to(tl.float32)
-    tl.store(out + image * D + d, own - gamma * tau, d < D)
+    """Also stores tau and each image's own gamma, for the backward pass."""
+    image, d = tl.program_id(0) * BLOCK_B + tl.arange(0, BLOCK_B), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    infrared = _is_infrared(modality, image, B, CODE)
+    s, lean_terms = tl.zeros((BLOCK_B, BLOCK_D), tl.float32), tl.zeros((BLOCK_B, BLOCK_K), tl.float32)
+    for first in range(0, D, BLOCK_K):
+        k = first + tl.arange(0, BLOCK_K)
+        z_ir, z_rgb = _swap_unless(infrared, _load(c, image, k, B, D, D), _load(partner, image, k, B, D, D))
+        s = tl.dot(z_ir, tl.trans(_load(W, d, k, D, D, 2 * D)), s, input_precision=PRECISION)
+        s = tl.dot(z_rgb, tl.trans(_load(W + D, d, k, D, D, 2 * D)), s, input_precision=PRECISION)
+        lean_terms += z_ir * _lean_weights(Q, k, D) + z_rgb * _lean_weights(Q + 2 * D, k, D)
+    lean = tl.sum(lean_terms, 1)[:, None]
+    own_gamma = tl.sigmoid(tl.where(infrared, lean, -lean))
+    own_tau = tanh(s + tl.load(b + d, d < D, 0.0).to(tl.float32)[None, :])
+    _store(out, image, d, B, D, D, _load(c, image, d, B, D, D) - own_gamma * own_tau)
+    _store(tau, image, d, B, D, D, own_tau)
+    tl.store(gamma + image[:, None], own_gamma, (image[:, None] < B) & (tl.program_id(1) == 0))
 
 
 @jit
-def _backward_kernel(
-    g: Pointer, s: Pointer, theta: Pointer, infrared: Pointer, ds: Pointer, dtheta: Pointer, D: Int, g_b: Int,
-    g_d: Int, s_b: Int, s_d: Int, theta_b: Int, theta_m: Int, infrared_b: Int, BLOCK_D: tl.constexpr,
+def _input_gradients_kernel(
+    g: Pointer, tau: Pointer, gamma: Pointer, modality: Pointer, W: Pointer, Q: Pointer, dc: Pointer,
+    dpartner: Pointer, ds: Pointer, dlean: Pointer, B: Int, D: Int, CODE: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_B: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    image = tl.program_id(0).to(tl.int64)
-    gamma, sign = _gamma(theta, infrared, image, theta_b, theta_m, infrared_b)
-    dgamma = tl.zeros((BLOCK_D,), tl.float32)
-    for first in range(0, D, BLOCK_D):
-        d = first + tl.arange(0, BLOCK_D)
-        grad = tl.load(g + image * g_b + d * g_d, d < D, 0.0).to(tl.float32)
-        tau = tanh(tl.load(s + image * s_b + d * s_d, d < D, 0.0).to(tl.float32))
-        tl.store(ds + image * D + d, -gamma * grad * (1 - tau * tau), d < D)
-        dgamma -= grad * tau
-    dtheta_infrared = sign * tl.sum(dgamma) * gamma * (1 - gamma)
-    tl.store(dtheta + 2 * image, dtheta_infrared)
-    tl.store(dtheta + 2 * image + 1, -dtheta_infrared)
+    """Also stores the gradients of s = W z + b and of the lean, for the next kernel."""
+    image, k = tl.program_id(0) * BLOCK_B + tl.arange(0, BLOCK_B), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    infrared, own_gamma = _is_infrared(modality, image, B, CODE), tl.load(gamma + image, image < B, 0.0)[:, None]
+    dz_ir, dz_rgb = tl.zeros((BLOCK_B, BLOCK_D), tl.float32), tl.zeros((BLOCK_B, BLOCK_D), tl.float32)
+    dgamma_terms = tl.zeros((BLOCK_B, BLOCK_K), tl.float32)
+    rows_to_store = tl.where(tl.program_id(1) == 0, B, 0)  # every block of channels finds the same ds and dlean
+    for first in range(0, D, BLOCK_K):
+        d = first + tl.arange(0, BLOCK_K)
+        grad, own_tau = _load(g, image, d, B, D, D), _load(tau, image, d, B, D, D)
+        own_ds = -own_gamma * grad * (1 - own_tau * own_tau)
+        _store(ds, image, d, rows_to_store, D, D, own_ds)
+        dz_ir = tl.dot(own_ds, _load(W, d, k, D, D, 2 * D), dz_ir, input_precision=PRECISION)
+        dz_rgb = tl.dot(own_ds, _load(W + D, d, k, D, D, 2 * D), dz_rgb, input_precision=PRECISION)
+        dgamma_terms -= grad * own_tau
+    own_dlean = tl.where(infrared, 1.0, -1.0) * tl.sum(dgamma_terms, 1)[:, None] * own_gamma * (1 - own_gamma)
+    tl.store(dlean + image[:, None], own_dlean, image[:, None] < rows_to_store)
+    dz_ir += own_dlean * _lean_weights(Q, k, D)
+    dz_rgb += own_dlean * _lean_weights(Q + 2 * D, k, D)
+    through_z, own_dpartner = _swap_unless(infrared, dz_ir, dz_rgb)
+    _store(dc, image, k, B, D, D, _load(g, image, k, B, D, D) + through_z)
+    _store(dpartner, image, k, B, D, D, own_dpartner)
 
 
-def _output(c: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> Tensor:
-    return c.new_empty(c.shape)
+@jit
+def _weight_gradients_kernel(
+    c: Pointer, partner: Pointer, modality: Pointer, ds: Pointer, dlean: Pointer, dW: Pointer, db: Pointer,
+    dQ: Pointer, B: Int, D: Int, CODE: tl.constexpr, PRECISION: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program per tile of W, in the half of z that the third axis names. It sums BLOCK_D images at a time."""
+    d, k = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    half = tl.program_id(2)
+    own_dW = tl.zeros((BLOCK_D, BLOCK_D), tl.float32)
+    db_terms, dQ_terms = tl.zeros((BLOCK_D, BLOCK_D), tl.float32), tl.zeros((BLOCK_D, BLOCK_D), tl.float32)
+    for first in range(0, B, BLOCK_D):
+        image = first + tl.arange(0, BLOCK_D)
+        is_own_half = _is_infrared(modality, image, B, CODE) == (half == 0)
+        z = tl.where(is_own_half, _load(c, image, k, B, D, D), _load(partner, image, k, B, D, D))
+        own_ds = _load(ds, image, d, B, D, D)
+        own_dW = tl.dot(tl.trans(own_ds), z, own_dW, input_precision=PRECISION)
+        db_terms += own_ds
+        dQ_terms += tl.load(dlean + image, image < B, 0.0)[:, None] * z
+    _store(dW + half * D, d, k, D, D, 2 * D, own_dW)
+    if tl.program_id(1) == 0 and half == 0:
+        tl.store(db + d, tl.sum(db_terms, 0), d < D)
+    if tl.program_id(0) == 0:
+        dQ_infrared = tl.sum(dQ_terms, 0)
+        tl.store(dQ + 2 * (half * D + k), dQ_infrared, k < D)
+        tl.store(dQ + 2 * (half * D + k) + 1, -dQ_infrared, k < D)
+
+
+def _dense(*tensors: Tensor) -> list[Tensor]:
+    return [x.contiguous() for x in tensors]
+
+
+def _constants(c: Tensor) -> tuple[int, str]:
+    """One TF32 product is as fine as fp16. In fp32, three stand for each one."""
+    return INFRARED, "tf32x3" if c.dtype == torch.float32 else "tf32"
+
+
+def _outputs(c: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        c.new_empty(c.shape),
+        c.new_empty(c.shape, dtype=torch.float32),
+        c.new_empty(c.shape[:1], dtype=torch.float32),
+    )
 
 
 @torch.library.custom_op("reid_fast::mda", mutates_args=())
-def _forward(c: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> Tensor:
-    check_on_first_use(mda_fused, decouple_reference, _example, c.device, c.dtype)
-    B, D = c.shape
-    out = _output(c, s, theta, infrared)
-    strides = *c.stride(), *s.stride(), *theta.stride(), infrared.stride(0)
-    launch(_forward_kernel, (B, -(-D // BLOCK_D)), c, s, theta, infrared, out, D, *strides, BLOCK_D)
-    return out
+def _forward(
+    c: Tensor, partner: Tensor, modality: Tensor, W: Tensor, b: Tensor, Q: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    check_on_first_use(mda_fused, mda_reference, _example, c.device, c.dtype)
+    (B, D), outputs = c.shape, _outputs(c)
+    launch(
+        _forward_kernel, (-(-B // BLOCK_B), -(-D // BLOCK_D)), *_dense(c, partner, modality, W, b, Q), *outputs, B, D,
+        *_constants(c), BLOCK_B, BLOCK_D, BLOCK_K, maxnreg=ALL_REGISTERS,
+    )  # fmt: skip
+    return outputs
 
 
-def _gradients(g: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> tuple[Tensor, Tensor]:
-    return s.new_empty(s.shape), theta.new_empty(theta.shape)
+def _gradients(
+    g: Tensor, c: Tensor, partner: Tensor, modality: Tensor, W: Tensor, b: Tensor, Q: Tensor, *_: Tensor
+) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (c, partner, W, b, Q)]
 
 
 @torch.library.custom_op("reid_fast::mda_backward", mutates_args=())
-def _backward(g: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> tuple[Tensor, Tensor]:
-    B, D = s.shape
-    ds, dtheta = _gradients(g, s, theta, infrared)
-    strides = *g.stride(), *s.stride(), *theta.stride(), infrared.stride(0)
-    launch(_backward_kernel, (B,), g, s, theta, infrared, ds, dtheta, D, *strides, BLOCK_D)
-    return ds, dtheta
+def _backward(
+    g: Tensor, c: Tensor, partner: Tensor, modality: Tensor, W: Tensor, b: Tensor, Q: Tensor, tau: Tensor, gamma: Tensor
+) -> list[Tensor]:
+    B, D = c.shape
+    dc, dpartner, dW, db, dQ = _gradients(g, c, partner, modality, W, b, Q)
+    ds, dlean, channel_blocks = tau.new_empty(tau.shape), gamma.new_empty(gamma.shape), -(-D // BLOCK_D)
+    launch(
+        _input_gradients_kernel, (-(-B // BLOCK_B), channel_blocks), *_dense(g, tau, gamma, modality, W, Q), dc,
+        dpartner, ds, dlean, B, D, *_constants(c), BLOCK_B, BLOCK_D, BLOCK_K, maxnreg=ALL_REGISTERS,
+    )  # fmt: skip
+    launch(
+        _weight_gradients_kernel, (channel_blocks, channel_blocks, 2), *_dense(c, partner, modality), ds, dlean, dW, db,
+        dQ, B, D, *_constants(c), BLOCK_D, maxnreg=ALL_REGISTERS,
+    )  # fmt: skip
+    return [dc, dpartner, dW, db, dQ]
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:])
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*inputs, *output[1:])
 
 
-def _differentiate(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-    return g, *_backward(g, *ctx.saved_tensors), None
+def _differentiate(ctx: Any, g: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    dc, dpartner, dW, db, dQ = _backward(g, *ctx.saved_tensors)
+    return dc, dpartner, None, dW, db, dQ
 
 
 def _example(random: Any) -> tuple[Any, ...]:
-    return random(8, 272), random(8, 272), random(8, 2), random(8, 1) > 0
+    modality = (random(18) > 0).int()
+    return random(18, 80), random(18, 80), modality, random(80, 160) / 12, random(80), random(160, 2) / 12
 
 
-_forward.register_fake(_output)
+_forward.register_fake(_outputs)
 _backward.register_fake(_gradients)
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -3,7 +3,8 @@
     L = -mean_i log( exp(q_i . p_i / eps) / sum_j exp(q_i . p_j / eps) ),   q_i and p_j of unit length
 
 One kernel scales the pixels to unit length. The others walk the similarities tile by tile with a running softmax, as
-flash attention does, so the N x N matrix is never stored.
+flash attention does. The N x N cosines are kept for the backward pass only while they take less memory than the pixels;
+beyond that it computes them again.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reid_fast.kernels.support import (
+    ALL_REGISTERS,
     Float,
     Int,
     Pointer,
@@ -26,7 +28,6 @@ from reid_fast.kernels.support import (
 )
 
 NORM_FLOOR = 1e-6
-_ALL_REGISTERS = 255  # left to itself, ptxas spills a few registers to gain occupancy
 
 
 def pcl_reference(q: Tensor, p: Tensor, eps: float) -> Tensor:
@@ -53,14 +54,17 @@ class _Tiling(NamedTuple):
     channels: int  # of the gradient, in one program
     warps: int
 
+    def blocks(self, N: int) -> int:
+        return -(-N // self.pixels)
 
-_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64, 4), _Tiling(32, 64, 128, 8), _Tiling(64, 32, 128, 8)
+
+_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64, 4), _Tiling(32, 128, 128, 4), _Tiling(128, 64, 128, 8)
 
 
 def _tiling(units: Tensor) -> _Tiling:
     if units.dtype == torch.float32:
         return _FP32_TILING
-    return _SMALL_TILING if units.shape[2] <= 2 * _LARGE_TILING.pixels else _LARGE_TILING
+    return _SMALL_TILING if units.shape[2] <= _LARGE_TILING.pixels else _LARGE_TILING
 
 
 @jit
@@ -84,34 +88,38 @@ def _unit_kernel(
 
 
 @jit
-def _cosines(
-    a: Pointer, b: Pointer, i: Tile, j: Tile, N: Int, C: Int, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr
-) -> Tile:
-    """Between unit pixels i of a and j of b. In fp32, three TF32 products stand for each one."""
-    cosines = tl.zeros((BLOCK_N, BLOCK_N), tl.float32)
+def _cosines(a: Pointer, b: Pointer, i: Tile, j: Tile, N: Int, C: Int, BLOCK_C: tl.constexpr) -> Tile:
+    """Between unit pixels i of a and j of b, rounded as they are stored, so that both passes see the same softmax.
+
+    In fp32, three TF32 products stand for each one.
+    """
+    cosines = tl.zeros((i.shape[0], j.shape[0]), tl.float32)
     for first in range(0, C, BLOCK_C):
         c = first + tl.arange(0, BLOCK_C)
         a_i = tl.load(a + i[:, None] * C + c, (i[:, None] < N) & (c < C), 0.0)
         b_j = tl.load(b + j[:, None] * C + c, (j[:, None] < N) & (c < C), 0.0)
         cosines = tl.dot(a_i, tl.trans(b_j), cosines, input_precision="tf32x3")
-    return cosines
+    return cosines.to(a.dtype.element_ty)
 
 
 @jit
 def _forward_kernel(
-    units: Pointer, loss: Pointer, log_mass: Pointer, N: Int, C: Int, sharpness: Float,
-    BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    units: Pointer, kept: Pointer, loss: Pointer, log_mass: Pointer, N: Int, C: Int, sharpness: Float,
+    KEPT_SIDE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per pair and block of q's pixels."""
-    pair = tl.program_id(0).to(tl.int64)
+    """One program per block of q's pixels and pair. `kept` is (B, KEPT_SIDE, KEPT_SIDE), and may be empty."""
+    pair = tl.program_id(1).to(tl.int64)
     q, p = units + 2 * pair * N * C, units + (2 * pair + 1) * N * C
-    i = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    i = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     peak = tl.full((BLOCK_N,), -float("inf"), tl.float32)
     mass = tl.zeros((BLOCK_N,), tl.float32)
     own = tl.zeros((BLOCK_N,), tl.float32)
     for first in range(0, N, BLOCK_N):
         j = first + tl.arange(0, BLOCK_N)
-        logit = _cosines(q, p, i, j, N, C, BLOCK_N, BLOCK_C) * sharpness
+        cosine = _cosines(q, p, i, j, N, C, BLOCK_C)
+        if KEPT_SIDE:
+            tl.store(kept + pair * KEPT_SIDE * KEPT_SIDE + (i[:, None] * KEPT_SIDE + j), cosine)
+        logit = cosine.to(tl.float32) * sharpness
         own += tl.sum(tl.where(i[:, None] == j, logit, 0.0), 1)
         logit = tl.where(j[None, :] < N, logit, -float("inf"))
         higher = tl.maximum(peak, tl.max(logit, 1))
@@ -122,78 +130,102 @@ def _forward_kernel(
 
 
 @jit
-def _backward_kernel(
-    units: Pointer, scales: Pointer, log_mass: Pointer, g: Pointer, dq: Pointer, dp: Pointer, N: Int, C: Int,
-    sharpness: Float, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_OUT: tl.constexpr,
+def _store_gradient(
+    units: Pointer, kept: Pointer, scales: Pointer, log_mass: Pointer, g: Pointer, da: Pointer, N: Int, C: Int,
+    sharpness: Float, A_IS_Q: tl.constexpr, KEPT_SIDE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradient of one image, a, against its partner, b. One program per image, pixel block and channel block."""
-    image = tl.program_id(0).to(tl.int64)
-    pair, a_is_q = image // 2, image % 2 == 0
+    """A tile of the gradient of one image, a, against its partner, b."""
+    STEP: tl.constexpr = min(BLOCK_N, BLOCK_C)  # b's pixels at a time
+    image = tl.program_id(2).to(tl.int64)
+    pair = image // 2
     a, b = units + image * N * C, units + (image ^ 1) * N * C
+    kept, log_mass = kept + pair * KEPT_SIDE * KEPT_SIDE, log_mass + pair * N
     i = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    c = tl.program_id(2) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
+    c = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     pull = tl.zeros((BLOCK_N, BLOCK_OUT), tl.float32)  # the gradient of the unit vector
     radial = tl.zeros((BLOCK_N,), tl.float32)  # its part along that vector, which normalising removes
-    i_mass = tl.load(log_mass + pair * N + i, i < N, 0.0)
-    for first in range(0, N, BLOCK_N):
-        j = first + tl.arange(0, BLOCK_N)
-        j_mass = tl.load(log_mass + pair * N + j, j < N, 0.0)
-        cosine = _cosines(a, b, i, j, N, C, BLOCK_N, BLOCK_C)
-        softmax = tl.exp(cosine * sharpness - tl.where(a_is_q, i_mass[:, None], j_mass[None, :]))  # over p's pixels
-        dlogit = tl.where((i[:, None] < N) & (j < N), softmax - tl.where(i[:, None] == j, 1, 0), 0.0)
+    for first in range(0, N, STEP):
+        j = first + tl.arange(0, STEP)
+        of_q, of_p = (i[:, None], j[None, :]) if A_IS_Q else (j[None, :], i[:, None])
+        cosine = tl.load(kept + of_q * KEPT_SIDE + of_p) if KEPT_SIDE else _cosines(a, b, i, j, N, C, BLOCK_C)
+        cosine = cosine.to(tl.float32)
+        softmax = tl.exp(cosine * sharpness - tl.load(log_mass + of_q, of_q < N, 0.0))  # over p's pixels
+        dlogit = tl.where((of_q < N) & (of_p < N), softmax - tl.where(of_q == of_p, 1, 0), 0.0)
         b_j = tl.load(b + j[:, None] * C + c, (j[:, None] < N) & (c < C), 0.0)
         pull = tl.dot(dlogit.to(b_j.dtype), b_j, pull, input_precision="tf32x3")
         radial += tl.sum(dlogit * cosine, 1)
     # The small factors come last, so that nothing underflows in fp16.
-    pixels = tl.num_programs(0) // 2 * N
+    pixels = tl.num_programs(2) // 2 * N
     factor = tl.load(scales + image * N + i, i < N, 0.0) * (tl.load(g) * sharpness / pixels)
     at, inside = i[:, None] * C + c, (i[:, None] < N) & (c < C)
     gradient = (pull - tl.load(a + at, inside, 0.0).to(tl.float32) * radial[:, None]) * factor[:, None]
-    if a_is_q:
-        tl.store(dq + pair * N * C + at, gradient, inside)
+    tl.store(da + pair * N * C + at, gradient, inside)
+
+
+@jit
+def _backward_kernel(
+    units: Pointer, kept: Pointer, scales: Pointer, log_mass: Pointer, g: Pointer, dq: Pointer, dp: Pointer, N: Int,
+    C: Int, sharpness: Float, KEPT_SIDE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program per channel block, pixel block and image. p reads the cosines transposed, so it has its own code."""
+    if tl.program_id(2) % 2 == 0:
+        _store_gradient(
+            units, kept, scales, log_mass, g, dq, N, C, sharpness, True, KEPT_SIDE, BLOCK_N, BLOCK_C, BLOCK_OUT
+        )
     else:
-        tl.store(dp + pair * N * C + at, gradient, inside)
+        _store_gradient(
+            units, kept, scales, log_mass, g, dp, N, C, sharpness, False, KEPT_SIDE, BLOCK_N, BLOCK_C, BLOCK_OUT
+        )
 
 
-def _outputs(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _outputs(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The loss, and what the backward pass needs. Unit vectors suit fp16, which is finer than bf16."""
     B, N, C = q.shape
     units = q.new_empty((B, 2, N, C), dtype=torch.float32 if torch.float32 in (q.dtype, p.dtype) else torch.float16)
+    tiling = _tiling(units)
+    side = tiling.blocks(N) * tiling.pixels  # whole tiles, which need no masks
+    is_worth_keeping = side * side <= 2 * N * C
+    kept = units.new_empty((B, side, side) if is_worth_keeping else (B, 0, 0))
     loss, scales, log_mass = (q.new_empty(shape, dtype=torch.float32) for shape in ((), (B, 2, N), (B, N)))
-    return loss, units, scales, log_mass
+    return loss, units, kept, scales, log_mass
 
 
 @torch.library.custom_op("reid_fast::pcl", mutates_args=())
-def _forward(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _forward(q: Tensor, p: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     check_on_first_use(pcl_fused, pcl_reference, _example, q.device, q.dtype)
     B, N, C = q.shape
-    _, units, scales, log_mass = _outputs(q, p, eps)
+    _, units, kept, scales, log_mass = _outputs(q, p, eps)
     losses, tiling = torch.empty_like(log_mass), _tiling(units)
     strides = *q.stride(), *p.stride()
     launch(_unit_kernel, (B * N,), q, p, units, scales, N, C, *strides, NORM_FLOOR, power_of_two(C), num_warps=2)
     launch(
-        _forward_kernel, (B, -(-N // tiling.pixels)), units, losses, log_mass, N, C, 1 / eps,
-        tiling.pixels, tiling.depth, num_warps=tiling.warps, maxnreg=_ALL_REGISTERS,
+        _forward_kernel, (tiling.blocks(N), B), units, kept, losses, log_mass, N, C, 1 / eps, kept.shape[1],
+        tiling.pixels, tiling.depth, num_warps=tiling.warps, maxnreg=ALL_REGISTERS,
     )  # fmt: skip
-    return losses.mean(), units, scales, log_mass
+    return losses.mean(), units, kept, scales, log_mass
 
 
 def _gradients(
-    g: Tensor, units: Tensor, scales: Tensor, log_mass: Tensor, eps: float, q_type: torch.dtype, p_type: torch.dtype
-) -> tuple[Tensor, Tensor]:
+    g: Tensor, units: Tensor, kept: Tensor, scales: Tensor, log_mass: Tensor, eps: float, q_type: torch.dtype,
+    p_type: torch.dtype,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     shape = units[:, 0].shape
     return units.new_empty(shape, dtype=q_type), units.new_empty(shape, dtype=p_type)
 
 
 @torch.library.custom_op("reid_fast::pcl_backward", mutates_args=())
 def _backward(
-    g: Tensor, units: Tensor, scales: Tensor, log_mass: Tensor, eps: float, q_type: torch.dtype, p_type: torch.dtype
-) -> tuple[Tensor, Tensor]:
+    g: Tensor, units: Tensor, kept: Tensor, scales: Tensor, log_mass: Tensor, eps: float, q_type: torch.dtype,
+    p_type: torch.dtype,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     (B, _, N, C), tiling = units.shape, _tiling(units)
-    dq, dp = _gradients(g, units, scales, log_mass, eps, q_type, p_type)
+    dq, dp = _gradients(g, units, kept, scales, log_mass, eps, q_type, p_type)
     launch(
-        _backward_kernel, (2 * B, -(-N // tiling.pixels), -(-C // tiling.channels)), units, scales, log_mass, g, dq, dp,
-        N, C, 1 / eps, tiling.pixels, tiling.depth, tiling.channels, num_warps=tiling.warps, maxnreg=_ALL_REGISTERS,
+        _backward_kernel, (-(-C // tiling.channels), tiling.blocks(N), 2 * B), units, kept, scales, log_mass, g, dq, dp,
+        N, C, 1 / eps, kept.shape[1], tiling.pixels, tiling.depth, tiling.channels, num_warps=tiling.warps,
+        maxnreg=ALL_REGISTERS,
     )  # fmt: skip
     return dq, dp
 

@@ -6,7 +6,7 @@ Maps are (B, C, H, W) with any strides, so tokens and channels-last maps are rea
 channels last. Sample positions are torch's with align_corners=False, in exact integer arithmetic.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,12 @@ from torch import Tensor
 
 from reid_fast.kernels.support import Int, Pointer, Tile, check_on_first_use, jit, launch, tl, uses_triton
 
-BLOCK_P, BLOCK_C = 4, 128
+BLOCK_P, BLOCK_C = 16, 64
 MAX_SIDE = 32767  # keeps the positions' arithmetic within int32
+
+# A network has few shapes, and dividing by a constant takes a fraction of the instructions, so sizes are compiled in.
+# aot.py overrides this: its kernels have to serve every shape.
+Size: TypeAlias = tl.constexpr
 
 
 def resize_reference(a: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -69,62 +73,99 @@ def taps(o: Tile, size_in: Int, size_out: Int) -> tuple[Tile, Tile, Tile]:
 
 
 @jit
-def _sample(
-    a: Pointer, c: Tile, h: Tile, w: Tile, inside: Tile, C: Int, H: Int, W: Int,
-    a_C: Int, a_H: Int, a_W: Int, a_c: Int, a_h: Int, a_w: Int,
-) -> Tile:  # fmt: skip
-    """S(a) at these positions of a C x H x W map. A corner with no weight is not read."""
-    c0, c1, along_c = taps(c, a_C, C)
+def _blend_pixels(
+    a: Pointer, h: Tile, w: Tile, inside: Tile, H: Int, W: Int, a_H: Int, a_W: Int, a_h: Int, a_w: Int
+) -> Tile:
+    """The channels that `a` points to, resized to H x W. A corner with no weight is not read."""
     h0, h1, along_h = taps(h, a_H, H)
     w0, w1, along_w = taps(w, a_W, W)
     total = tl.zeros(inside.shape, tl.float32)
-    for corner in tl.static_range(8):
-        weight = (along_h if corner & 4 else 1 - along_h) * (along_w if corner & 2 else 1 - along_w)
-        weight *= along_c if corner & 1 else 1 - along_c
-        offset = (h1 if corner & 4 else h0) * a_h + (w1 if corner & 2 else w0) * a_w + (c1 if corner & 1 else c0) * a_c
+    for corner in tl.static_range(4):
+        weight = (along_h if corner & 2 else 1 - along_h) * (along_w if corner & 1 else 1 - along_w)
+        offset = (h1 if corner & 2 else h0) * a_h + (w1 if corner & 1 else w0) * a_w
         total += weight * tl.load(a + offset, inside & (weight > 0), 0.0).to(tl.float32)
     return total
 
 
 @jit
-def _tile(H: Int, W: Int, BLOCK_P: tl.constexpr) -> tuple[Int, Tile, Tile, Tile]:
-    """The first grid axis counts blocks of pixels, image after image."""
-    blocks = (H * W + BLOCK_P - 1) // BLOCK_P
-    pixel = tl.program_id(0) % blocks * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
-    return (tl.program_id(0) // blocks).to(tl.int64), pixel, pixel // W, pixel % W
+def _pick(window: Tile, place: Tile, weight: Tile) -> Tile:
+    """These columns of the window, times their weights. Those outside it give zero."""
+    is_within = (place >= 0) & (place < window.shape[1])
+    columns = tl.broadcast_to(tl.where(is_within, place, 0), window.shape)
+    return tl.where(is_within, weight * tl.gather(window, columns, 1), 0.0)
+
+
+@jit
+def _sample(
+    a: Pointer, first_c: Int, h: Tile, w: Tile, C: Int, H: Int, W: Int,
+    a_C: Int, a_H: Int, a_W: Int, a_c: Int, a_h: Int, a_w: Int, BLOCK_C: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """S(a) at these pixels of a C x H x W map, for the block of channels from `first_c`.
+
+    Loading each output's own two channels would take one instruction a value. So whole windows of a's channels are
+    loaded, 16 bytes at a time, and the outputs pick theirs from registers.
+    """
+    column = tl.arange(0, BLOCK_C)[None, :]
+    c = first_c + column
+    if a_C == C:
+        total = _blend_pixels(a + c * a_c, h, w, (h < H) & (c < C), H, W, a_H, a_W, a_h, a_w)
+    else:
+        c0, c1, along_c = taps(c, a_C, C)
+        # Triton makes wide loads only where it can see that a window's ends are multiples of 16.
+        start = taps(first_c, a_C, C)[0] // 16 * 16
+        end = tl.minimum(taps(first_c + BLOCK_C - 1, a_C, C)[1] // 16 * 16 + 16, a_C)
+        total = tl.zeros((h.shape[0], BLOCK_C), tl.float32)
+        for first in range(start, end, BLOCK_C):
+            k = first + column
+            window = _blend_pixels(a + k * a_c, h, w, (h < H) & (k < end), H, W, a_H, a_W, a_h, a_w)
+            total += _pick(window, c0 - first, 1 - along_c) + _pick(window, c1 - first, along_c)
+    return total
+
+
+@jit
+def _tile(C: Int, H: Int, W: Int, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr) -> tuple[Int, Tile, Tile, Tile, Int]:
+    """This program's image, its pixels with their rows and columns, and its first channel.
+
+    Programs that start together take the channels of the same pixels, which lie together in memory.
+    """
+    program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    channel_blocks, pixel_blocks = (C + BLOCK_C - 1) // BLOCK_C, (H * W + BLOCK_P - 1) // BLOCK_P
+    image = (program // channel_blocks // pixel_blocks).to(tl.int64)
+    pixel = program // channel_blocks % pixel_blocks * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
+    return image, pixel, pixel // W, pixel % W, program % channel_blocks * BLOCK_C
 
 
 @jit
 def _concat_kernel(
-    a: Pointer, b: Pointer, out: Pointer, C: Int, H: Int, W: Int, a_C: Int, a_H: Int, a_W: Int,
-    a_b: Int, a_c: Int, a_h: Int, a_w: Int, b_C: Int, b_b: Int, b_c: Int, b_h: Int, b_w: Int,
+    a: Pointer, b: Pointer, out: Pointer, C: Size, H: Size, W: Size, a_C: Size, a_H: Size, a_W: Size,
+    a_b: Int, a_c: Int, a_h: Int, a_w: Int, b_C: Size, b_b: Int, b_c: Int, b_h: Int, b_w: Int,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program writes one block of S(a)'s channels, and the same block of b's."""
-    image, pixel, h, w = _tile(H, W, BLOCK_P)
-    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    image, pixel, h, w, first_c = _tile(max(C, b_C), H, W, BLOCK_P, BLOCK_C)
+    c = first_c + tl.arange(0, BLOCK_C)[None, :]
+    copied = tl.load(b + image * b_b + c * b_c + h * b_h + w * b_w, (h < H) & (c < b_C))
+    resized = _sample(a + image * a_b, first_c, h, w, C, H, W, a_C, a_H, a_W, a_c, a_h, a_w, BLOCK_C)
     out += (image * H * W + pixel) * (C + b_C) + c
-    inside = (h < H) & (c < C)
-    tl.store(out, _sample(a + image * a_b, c, h, w, inside, C, H, W, a_C, a_H, a_W, a_c, a_h, a_w), inside)
-    inside = (h < H) & (c < b_C)
-    tl.store(out + C, tl.load(b + image * b_b + c * b_c + h * b_h + w * b_w, inside).to(tl.float32), inside)
+    tl.store(out, resized, (h < H) & (c < C))
+    tl.store(out + C, copied.to(tl.float32), (h < H) & (c < b_C))
 
 
 @jit
 def _add_kernel(
     x: Pointer, a: Pointer, b: Pointer, out: Pointer,
-    C: Int, H: Int, W: Int, x_b: Int, x_c: Int, x_h: Int, x_w: Int,
-    a_C: Int, a_H: Int, a_W: Int, a_b: Int, a_c: Int, a_h: Int, a_w: Int,
-    b_C: Int, b_H: Int, b_W: Int, b_b: Int, b_c: Int, b_h: Int, b_w: Int,
+    C: Size, H: Size, W: Size, x_b: Int, x_c: Int, x_h: Int, x_w: Int,
+    a_C: Size, a_H: Size, a_W: Size, a_b: Int, a_c: Int, a_h: Int, a_w: Int,
+    b_C: Size, b_H: Size, b_W: Size, b_b: Int, b_c: Int, b_h: Int, b_w: Int,
     HAS_B: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    image, pixel, h, w = _tile(H, W, BLOCK_P)
-    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    image, pixel, h, w, first_c = _tile(C, H, W, BLOCK_P, BLOCK_C)
+    c = first_c + tl.arange(0, BLOCK_C)[None, :]
     inside = (h < H) & (c < C)
     total = tl.load(x + image * x_b + c * x_c + h * x_h + w * x_w, inside, 0.0).to(tl.float32)
-    total += _sample(a + image * a_b, c, h, w, inside, C, H, W, a_C, a_H, a_W, a_c, a_h, a_w)
+    total += _sample(a + image * a_b, first_c, h, w, C, H, W, a_C, a_H, a_W, a_c, a_h, a_w, BLOCK_C)
     if HAS_B:
-        total += _sample(b + image * b_b, c, h, w, inside, C, H, W, b_C, b_H, b_W, b_c, b_h, b_w)
+        total += _sample(b + image * b_b, first_c, h, w, C, H, W, b_C, b_H, b_W, b_c, b_h, b_w, BLOCK_C)
     tl.store(out + (image * H * W + pixel) * C + c, total, inside)
 
 
@@ -139,21 +180,24 @@ def _reader(i: Tile, tap: Int, size_in: Int, size_out: Int) -> tuple[Tile, Tile]
 
 @jit
 def _backward_kernel(
-    g: Pointer, da: Pointer, C: Int, H: Int, W: Int, g_C: Int, g_H: Int, g_W: Int,
-    g_b: Int, g_c: Int, g_h: Int, g_w: Int, taps_c: Int, taps_h: Int, taps_w: Int,
+    g: Pointer, da: Pointer, C: Size, H: Size, W: Size, g_C: Size, g_H: Size, g_W: Size,
+    g_b: Int, g_c: Int, g_h: Int, g_w: Int, taps_c: Size, taps_h: Size, taps_w: Size,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each input gathers from the outputs that read it, so there are no atomics and every run gives the same."""
-    image, pixel, h, w = _tile(H, W, BLOCK_P)
-    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    image, pixel, h, w, first_c = _tile(C, H, W, BLOCK_P, BLOCK_C)
+    c = first_c + tl.arange(0, BLOCK_C)[None, :]
     inside = (h < H) & (c < C)
     total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for tap in range(taps_h * taps_w):
         o_h, by_h = _reader(h, tap // taps_w, H, g_H)
         o_w, by_w = _reader(w, tap % taps_w, W, g_W)
         for tap_c in range(taps_c):
-            o_c, by_c = _reader(c, tap_c, C, g_C)
-            weight = by_h * by_w * by_c
+            if g_C == C:  # written out, so that the loads are wide
+                o_c, weight = c, by_h * by_w
+            else:
+                o_c, by_c = _reader(c, tap_c, C, g_C)
+                weight = by_h * by_w * by_c
             source = g + image * g_b + o_h * g_h + o_w * g_w + o_c * g_c
             total += weight * tl.load(source, inside & (weight > 0), 0.0).to(tl.float32)
     tl.store(da + (image * H * W + pixel) * C + c, total, inside)
@@ -202,9 +246,8 @@ def _gradient(g: Tensor, channels: int, height: int, width: int) -> Tensor:
 def _backward(g: Tensor, channels: int, height: int, width: int) -> Tensor:
     da = _gradient(g, channels, height, width)
     counts = [1 if out == in_ else -(-2 * out // in_) for in_, out in zip(da.shape[1:], g.shape[1:], strict=True)]
-    launch(
-        _backward_kernel, _grid(*da.shape), g, da, *da.shape[1:], *g.shape[1:], *g.stride(), *counts, BLOCK_P, BLOCK_C
-    )
+    sizes = *da.shape[1:], *g.shape[1:], *g.stride(), *counts
+    launch(_backward_kernel, _grid(*da.shape), g, da, *sizes, BLOCK_P, BLOCK_C)
     return da
 
 

@@ -32,6 +32,8 @@ Tile: TypeAlias = tl.tensor
 Operation = Callable[..., Tensor]
 Example = Callable[[Callable[..., Tensor]], tuple[Any, ...]]
 
+ALL_REGISTERS = 255  # for `maxnreg`: left to itself, ptxas spills a few registers to gain occupancy
+
 _HOPPER = (9, 0)
 _this_thread = threading.local()
 
@@ -89,12 +91,14 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) 
         kernel[grid](*arguments, **options, **overlap_options(kernel, chip))
 
 
-def worst_error(fused: Operation, reference: Operation, arguments: Sequence[Any]) -> float:
+def worst_error(fused: Operation, reference: Operation, arguments: Sequence[Any], with_gradients: bool = True) -> float:
     """The kernel's largest relative error, over value and gradients, against the reference in float64."""
 
     def value_and_gradients(operation: Operation, convert: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        inputs = [convert(x.detach()).requires_grad_() if _is_float(x) else x for x in arguments]
+        inputs = [convert(x.detach()).requires_grad_(with_gradients) if _is_float(x) else x for x in arguments]
         value = operation(*inputs)
+        if not with_gradients:
+            return [value]
         upstream = torch.arange(value.numel(), device=value.device).view(value.shape) % 5 / 2 - 0.75
         leaves = [x for x in inputs if _is_float(x)]
         return [value.detach(), *torch.autograd.grad(value, leaves, upstream.to(value.dtype))]
@@ -109,17 +113,19 @@ def _is_float(argument: Any) -> bool:
 
 
 def check_on_first_use(
-    fused: Operation, reference: Operation, example: Example, device: torch.device, dtype: torch.dtype
-) -> None:
+    fused: Operation, reference: Operation, example: Example, device: torch.device, dtype: torch.dtype,
+    with_gradients: bool = True,
+) -> None:  # fmt: skip
     """Raise unless the kernel agrees with its reference on this device. Runs once per device and type."""
     if not getattr(_this_thread, "checking", False):
-        _check_once(fused, reference, example, device, dtype)
+        _check_once(fused, reference, example, device, dtype, with_gradients)
 
 
 @functools.cache
 def _check_once(
-    fused: Operation, reference: Operation, example: Example, device: torch.device, dtype: torch.dtype
-) -> None:
+    fused: Operation, reference: Operation, example: Example, device: torch.device, dtype: torch.dtype,
+    with_gradients: bool,
+) -> None:  # fmt: skip
     if dtype not in TOLERANCE:
         raise ReidError(f"{fused.__name__} does not take {dtype}. Use float32, float16 or bfloat16.")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -129,7 +135,7 @@ def _check_once(
         _this_thread.checking = True
         generator = torch.Generator().manual_seed(0)
         arguments = example(lambda *shape: torch.randn(shape, generator=generator).to(device, dtype))
-        return worst_error(fused, reference, arguments)
+        return worst_error(fused, reference, arguments, with_gradients)
 
     # Inside a custom op autograd is off, and autocast may be on. A new thread starts with neither setting.
     with ThreadPoolExecutor(1) as thread:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels import mda, nca, norm, resize
+from reid_fast.kernels import decouple, nca, norm, resize
 
 
 class Operations(NamedTuple):
@@ -26,8 +26,8 @@ class Operations(NamedTuple):
 
 
 PLAIN = Operations(
-    nca.nca_split_reference, mda.decouple_reference, resize.resize_concat_reference, resize.resize_add_reference
+    nca.nca_split_reference, decouple.decouple_reference, resize.resize_concat_reference, resize.resize_add_reference
 )
 FUSED = Operations(
-    nca.nca_split, mda.decouple, resize.resize_concat, resize.resize_add, unit_stripes=norm.unit_stripes_op
+    nca.nca_split, decouple.decouple, resize.resize_concat, resize.resize_add, unit_stripes=norm.unit_stripes_op
 )
