@@ -40,25 +40,29 @@ bench: $(VENV)/.installed
 	$(BIN)/pytest bench --benchmark $(ARGS)
 
 # Every GPU test and benchmark, with $(PYTHON) as it is: nothing is installed or downloaded.
-GPU_PYTEST = HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m "gpu or kernels" --require-gpu
+GPU_PYTEST = HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 $(PYTHON) -m pytest -m "gpu or kernels" --require-gpu
 GPU_BENCH = $(GPU_PYTEST) --quiet --benchmark --benchmark-quiet $(if $(DATA),--data="$(DATA)") $(ARGS)
-GPU_CASES = bench/results/gpu-cases.txt
-# How many benchmarks compile at once: one for each core, and for each 4 GB of memory at most.
-JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { fit = int($$2 / 4e6); print fit < cores ? fit : cores }' /proc/meminfo)
 # Only the files with such tests are imported, so the other tests' packages need not be installed.
 gpu_files = $(shell grep -lE "mark\.(gpu|kernels)" $(1)/test_*.py)
+# Processes at once: one for each core, as long as each has 4 GB of memory.
+JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { fit = int($$2 / 4e6) + 1; print fit < cores ? fit : cores }' /proc/meminfo)
+RESULTS = bench/results
 
 gpu-check: gpu-test
 	$(MAKE) gpu-bench
 
+gpu-test gpu-bench: SHELL = bash -o pipefail
+
 gpu-test:
-	OMP_NUM_THREADS=1 $(GPU_PYTEST) -n auto --maxprocesses 8 --full $(call gpu_files,tests) $(ARGS)
+	mkdir -p $(RESULTS)
+	MAKEFLAGS= OMP_NUM_THREADS=1 $(GPU_PYTEST) --verbose -n $(JOBS) --dist worksteal --full $(call gpu_files,tests) $(ARGS) \
+		| tee $(RESULTS)/gpu-test.log
 
 # Each case gets a process, so that they compile side by side. They are timed one at a time: see bench/sharing.py.
 gpu-bench:
-	mkdir -p $(dir $(GPU_CASES))
-	$(GPU_BENCH) --collect-only $(call gpu_files,bench) > $(GPU_CASES) || { cat $(GPU_CASES); exit 1; }
-	grep :: $(GPU_CASES) | xargs -d '\n' -n 1 -P $(JOBS) env $(GPU_BENCH)
+	mkdir -p $(RESULTS)
+	$(GPU_BENCH) --collect-only $(call gpu_files,bench) | tee $(RESULTS)/gpu-cases.txt
+	grep :: $(RESULTS)/gpu-cases.txt | xargs -d '\n' -n 1 -P $(JOBS) env $(GPU_BENCH)
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

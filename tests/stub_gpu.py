@@ -30,7 +30,7 @@ def on_every_launch(call):
     triton.runtime.driver.set_active(DRIVER)
     for module in (attention, conv, crop, decouple, epilogue, mda, nca, norm, pcl, resize, stem):
         module.launch = lambda kernel, grid, *arguments, **options: call(kernel, arguments, options)
-        module.check_on_first_use = lambda *_: None
+        module.check_on_first_use = lambda *_, **__: None
 
 
 def jit(kernel, arguments, options):

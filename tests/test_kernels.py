@@ -156,7 +156,7 @@ def test_16_bit_crops_equal_the_cpu_preprocessing_within_one_grey_level(shape, c
     np.testing.assert_array_equal(out[3].cpu().numpy(), expected[3])  # halving is exact, so the percentiles are too
 
 
-@pytest.mark.parametrize("channels", [300, 40], ids=["cosines kept", "cosines computed again"])
+@pytest.mark.parametrize("channels", [304, 48], ids=["cosines kept", "cosines computed again"])
 def test_pcl_on_a_large_map(channels):
     assert worst_error(*pcl_case(maker(torch.float16), 2, 150, channels)) <= TOLERANCE[torch.float16]
 

@@ -49,13 +49,14 @@ def _typed(kind: str, names: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), kind)
 
 
-def _plugin_variants(dtype: str) -> list[Variant]:
+def _plugin_variants(dtype: str, wide_loads: bool) -> list[Variant]:
     """Each with the arguments that are aligned whenever its tensors are, and have channels in multiples of 16."""
     from reid_fast.kernels import decouple, nca, resize
 
     floats = f"*{dtype}"
     nca_tile = {"BLOCK_N": nca.BLOCK_N, "BLOCK_D": nca.BLOCK_D}
-    resize_tile = {"BLOCK_P": resize.BLOCK_P, "BLOCK_C": resize.BLOCK_C}
+    resize_pixels = resize.BLOCK_P if wide_loads else resize.BLOCK_P // 4  # narrow loads take more registers
+    resize_tile = {"BLOCK_P": resize_pixels, "BLOCK_C": resize.BLOCK_C}
     return [
         Variant(
             f"nca_theta_{dtype}",
@@ -113,8 +114,11 @@ def variants() -> list[Variant]:
     """Every plugin kernel for any fp16 or fp32 tensors, and again with wide loads for aligned fp16 ones."""
     from reid_fast.kernels import crop
 
-    general = [replace(variant, aligned=()) for dtype in ("fp16", "fp32") for variant in _plugin_variants(dtype)]
-    aligned = [replace(variant, name=f"{variant.name}_aligned") for variant in _plugin_variants("fp16")]
+    narrow = [*_plugin_variants("fp16", wide_loads=False), *_plugin_variants("fp32", wide_loads=False)]
+    general = [replace(variant, aligned=()) for variant in narrow]
+    aligned = [
+        replace(variant, name=f"{variant.name}_aligned") for variant in _plugin_variants("fp16", wide_loads=True)
+    ]
     crop_arguments = {"rects": "*i32", "out": "*u8"} | _typed("i32", "H W row column red channel grey")
     crop_tile = {"BLOCK_P": crop.BLOCK_P}
     stretch_tile = crop_tile | {"BLOCK_V": crop.BLOCK_V}

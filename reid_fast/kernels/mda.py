@@ -172,6 +172,11 @@ def _constants(c: Tensor) -> tuple[int, str]:
     return INFRARED, "tf32x3" if c.dtype == torch.float32 else "tf32"
 
 
+def _depth(c: Tensor) -> int:
+    """fp32's three products take more registers."""
+    return BLOCK_K // 2 if c.dtype == torch.float32 else BLOCK_K
+
+
 def _outputs(c: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (
         c.new_empty(c.shape),
@@ -188,7 +193,7 @@ def _forward(
     (B, D), outputs = c.shape, _outputs(c)
     launch(
         _forward_kernel, (-(-B // BLOCK_B), -(-D // BLOCK_D)), *_dense(c, partner, modality, W, b, Q), *outputs, B, D,
-        *_constants(c), BLOCK_B, BLOCK_D, BLOCK_K, maxnreg=ALL_REGISTERS,
+        *_constants(c), BLOCK_B, BLOCK_D, _depth(c), maxnreg=ALL_REGISTERS,
     )  # fmt: skip
     return outputs
 
@@ -208,7 +213,7 @@ def _backward(
     ds, dlean, channel_blocks = tau.new_empty(tau.shape), gamma.new_empty(gamma.shape), -(-D // BLOCK_D)
     launch(
         _input_gradients_kernel, (-(-B // BLOCK_B), channel_blocks), *_dense(g, tau, gamma, modality, W, Q), dc,
-        dpartner, ds, dlean, B, D, *_constants(c), BLOCK_B, BLOCK_D, BLOCK_K, maxnreg=ALL_REGISTERS,
+        dpartner, ds, dlean, B, D, *_constants(c), BLOCK_B, BLOCK_D, _depth(c), maxnreg=ALL_REGISTERS,
     )  # fmt: skip
     launch(
         _weight_gradients_kernel, (channel_blocks, channel_blocks, 2), *_dense(c, partner, modality), ds, dlean, dW, db,

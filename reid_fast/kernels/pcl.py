@@ -58,13 +58,15 @@ class _Tiling(NamedTuple):
         return -(-N // self.pixels)
 
 
-_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64, 4), _Tiling(32, 128, 128, 4), _Tiling(128, 64, 128, 8)
+_FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64, 4), _Tiling(32, 64, 128, 8), _Tiling(128, 64, 128, 8)
 
 
 def _tiling(units: Tensor) -> _Tiling:
     if units.dtype == torch.float32:
         return _FP32_TILING
-    return _SMALL_TILING if units.shape[2] <= _LARGE_TILING.pixels else _LARGE_TILING
+    pixels, channels = units.shape[2:]
+    loads_are_wide = channels % 16 == 0  # with narrow ones, the large tiling runs out of registers
+    return _LARGE_TILING if loads_are_wide and pixels > _LARGE_TILING.pixels else _SMALL_TILING
 
 
 @jit
