@@ -103,7 +103,7 @@ def _plugin_variants(dtype: str, wide_loads: bool) -> list[Variant]:
                 unit_strides=["x_c", "a_c", "b_c"],
                 tile=resize_tile,
                 switches={"HAS_B": terms == 2},
-                aligned=("x", "a", "b", "out", "C", "x_b", "x_h", "x_w", "a_b", "a_h", "a_w", "b_b", "b_h", "b_w"),
+                aligned=("x", "a", "b", "out", "C", "a_C", "b_C", *(f"{m}_{axis}" for m in "xab" for axis in "bhw")),
             )
             for terms in (1, 2)
         ),

@@ -7,7 +7,7 @@ from torch import Tensor
 from reid_fast.core.types import Color, Modality
 from reid_fast.data.frames import crop_layout
 from reid_fast.kernels.resize import taps
-from reid_fast.kernels.support import Float, Int, Pointer, Tile, jit, launch, tl
+from reid_fast.kernels.support import ALL_REGISTERS, Float, Int, Pointer, Tile, jit, launch, tl
 
 BLOCK_P, BLOCK_V = 256, 1024
 # Triton would compile again, in the middle of a stream, when one of these first is or is not 1 or a multiple of 16.
@@ -125,6 +125,6 @@ def crop_into(out: Tensor, frame: Tensor, rects: Tensor, modality: Modality, col
     _, H, W, _ = out.shape
     arguments = frame, rects, out, H, W, *crop_layout(frame.stride(), modality, color), BLOCK_P
     if frame.dtype == torch.uint16:
-        launch(_stretch_kernel, (len(rects),), *arguments, BLOCK_V)
+        launch(_stretch_kernel, (len(rects),), *arguments, BLOCK_V, maxnreg=ALL_REGISTERS)
     else:
         launch(_crop_kernel, (len(rects), -(-H * W // BLOCK_P)), *arguments)
