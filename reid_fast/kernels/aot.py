@@ -49,13 +49,14 @@ def _typed(kind: str, names: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), kind)
 
 
-def _plugin_variants(dtype: str) -> list[Variant]:
+def _plugin_variants(dtype: str, wide_loads: bool) -> list[Variant]:
     """Each with the arguments that are aligned whenever its tensors are, and have channels in multiples of 16."""
-    from reid_fast.kernels import mda, nca, resize
+    from reid_fast.kernels import decouple, nca, resize
 
     floats = f"*{dtype}"
     nca_tile = {"BLOCK_N": nca.BLOCK_N, "BLOCK_D": nca.BLOCK_D}
-    resize_tile = {"BLOCK_P": resize.BLOCK_P, "BLOCK_C": resize.BLOCK_C}
+    resize_pixels = resize.BLOCK_P if wide_loads else resize.BLOCK_P // 4  # narrow loads take more registers
+    resize_tile = {"BLOCK_P": resize_pixels, "BLOCK_C": resize.BLOCK_C}
     return [
         Variant(
             f"nca_theta_{dtype}",
@@ -77,10 +78,10 @@ def _plugin_variants(dtype: str) -> list[Variant]:
         ),
         Variant(
             f"mda_{dtype}",
-            mda._forward_kernel,
+            decouple._forward_kernel,
             _typed(floats, "c s theta") | {"infrared": "*i32", "out": floats} | _typed("i32", "D c_b s_b theta_b"),
             unit_strides=["c_d", "s_d", "theta_m", "infrared_b"],
-            tile={"BLOCK_D": mda.BLOCK_D},
+            tile={"BLOCK_D": decouple.BLOCK_D},
             switches={"OVERLAP": False},
             aligned=("c", "s", "out", "D", "c_b", "s_b"),
         ),
@@ -102,7 +103,7 @@ def _plugin_variants(dtype: str) -> list[Variant]:
                 unit_strides=["x_c", "a_c", "b_c"],
                 tile=resize_tile,
                 switches={"HAS_B": terms == 2},
-                aligned=("x", "a", "b", "out", "C", "x_b", "x_h", "x_w", "a_b", "a_h", "a_w", "b_b", "b_h", "b_w"),
+                aligned=("x", "a", "b", "out", "C", "a_C", "b_C", *(f"{m}_{axis}" for m in "xab" for axis in "bhw")),
             )
             for terms in (1, 2)
         ),
@@ -113,8 +114,11 @@ def variants() -> list[Variant]:
     """Every plugin kernel for any fp16 or fp32 tensors, and again with wide loads for aligned fp16 ones."""
     from reid_fast.kernels import crop
 
-    general = [replace(variant, aligned=()) for dtype in ("fp16", "fp32") for variant in _plugin_variants(dtype)]
-    aligned = [replace(variant, name=f"{variant.name}_aligned") for variant in _plugin_variants("fp16")]
+    narrow = [*_plugin_variants("fp16", wide_loads=False), *_plugin_variants("fp32", wide_loads=False)]
+    general = [replace(variant, aligned=()) for variant in narrow]
+    aligned = [
+        replace(variant, name=f"{variant.name}_aligned") for variant in _plugin_variants("fp16", wide_loads=True)
+    ]
     crop_arguments = {"rects": "*i32", "out": "*u8"} | _typed("i32", "H W row column red channel grey")
     crop_tile = {"BLOCK_P": crop.BLOCK_P}
     stretch_tile = crop_tile | {"BLOCK_V": crop.BLOCK_V}
