@@ -106,7 +106,7 @@ def test_commands_take_its_name(cli, data):
     assert json.loads(cli("evaluate", "starter", "--data", data, "--json").out)["queries"] == 15
     assert json.loads(cli("check", "starter", "--batch", 1, "--seconds", 0, "--json").out)["passed"]
     assert f"Bundle: {STARTER} (int8" in cli("build", "starter").out
-    assert "Choose another --out" in cli("build", "starter", "--out", STARTER, "--overwrite").err
+    assert "an input of this command" in cli("build", "starter", "--out", STARTER, "--overwrite").err
 
 
 @pytest.mark.parametrize("recipe", [(), ("--recipe", "edge")])
