@@ -1,6 +1,6 @@
 import json
-import re
 import shutil
+from collections import defaultdict
 
 import numpy as np
 import onnx
@@ -170,15 +170,12 @@ def test_the_int8_graph_is_what_tensorrt_asks_for(made, network):
 
 
 def test_both_kinds_of_shortcut_reach_their_sum_in_int8(made):
-    bundle = Bundle.open(made.bundle("edge", "int8"))
-    nodes, left_out = onnx.load(bundle.file("model.onnx")).graph.node, bundle.graphs[0].float_layers
-    producer = {node.output[0]: node for node in nodes}
-    sums = [[producer[name] for name in node.input] for node in nodes if re.match("backbone/Add", node.name)]
-    downsampling = [terms for terms in sums if producer[terms[1].input[0]].op_type == "QuantizeLinear"]
-    sources = {producer[producer[terms[1].input[0]].input[0]].op_type for terms in downsampling}
-    assert "Conv" in sources
-    for main, shortcut in sums:
-        assert shortcut.op_type != "Conv" or {main.name, shortcut.name} & set(left_out)
+    """With no layer left out, as which ones a tiny run leaves out varies with its rounding."""
+    graph = export_graph(reid_fast.load(made.run("edge"), "cpu").network, "visible")
+    int8.quantise_for_tensorrt(graph, defaultdict(lambda: (0.0, 1.0)), sensitive=())
+    shortcuts = [node.i(1) for node in graph.nodes if node.name.startswith("backbone/Add")]
+    assert {shortcut.op for shortcut in shortcuts} == {"DequantizeLinear"}
+    assert {shortcut.i().i().op for shortcut in shortcuts} == {"Conv", "MaxPool"}
 
 
 def test_a_sensitive_layer_is_found_and_left_in_floating_point(made, tmp_path, monkeypatch):
