@@ -92,7 +92,7 @@ def batch_hard_triplet(features: Tensor, labels: Tensor, strangers: Tensor, marg
     distances = (squares[:, None] + squares - 2 * features @ features.T).clamp(min=1e-12).sqrt()
     same_identity = labels[:, None] == labels
     farthest_positive = distances.masked_fill(~same_identity, 0).amax(dim=1)
-    nearest_negative = distances.masked_fill(~strangers[:, labels], torch.inf).amin(dim=1)
+    nearest_negative = distances.masked_fill(~strangers.index_select(1, labels), torch.inf).amin(dim=1)
     return F.relu(farthest_positive - nearest_negative + margin).mean()
 
 
@@ -108,6 +108,6 @@ def supervised_contrast(units: Tensor, labels: Tensor, strangers: Tensor) -> Ten
     """
     same_image = torch.eye(len(units), dtype=torch.bool, device=units.device)
     positives = (labels[:, None] == labels) & ~same_image
-    choices = positives | strangers[:, labels]
+    choices = positives | strangers.index_select(1, labels)
     logits = (units @ units.T / _CONTRAST_TEMPERATURE).masked_fill(~choices, _IMPOSSIBLE)
     return F.cross_entropy(logits, positives / positives.sum(dim=1, keepdim=True))

@@ -59,7 +59,9 @@ class TFCNetObjective(Objective):
             centres = units.unflatten(0, (2, -1, self.pairs)).mean(dim=2)
             terms["centre"] = hetero_centre(centres)
             one_each = slice(0, len(labels) // 2, self.pairs)
-            terms["triplet"] = hetero_centre_triplet(centres, strangers[one_each, labels[one_each]], settings.margin)
+            terms["triplet"] = hetero_centre_triplet(
+                centres, strangers.index_select(1, labels)[one_each, one_each], settings.margin
+            )
         else:
             triplets = [batch_hard_triplet(stripe, labels, strangers, settings.margin) for stripe in units.unbind(1)]
             terms["triplet"] = torch.stack(triplets).sum()
