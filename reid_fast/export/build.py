@@ -15,7 +15,7 @@ from reid_fast.core.types import Modality
 from reid_fast.data.dataset import Dataset, Sample
 from reid_fast.data.fingerprints import save_fingerprints, training_fingerprints
 from reid_fast.data.layouts import read_dataset
-from reid_fast.data.runs import data_of
+from reid_fast.data.runs import data_of, was_trained_on
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.calibration import calibrate, describe_reach, held_out_samples
 from reid_fast.evaluation.protocols import samples_of
@@ -98,7 +98,7 @@ class _TrainedSource(_Source):
 
     def store(self, folder: Path, dataset: Dataset | None) -> None:
         shutil.copyfile(self.reference.weights, folder / bundles.WEIGHTS)
-        if self.run and dataset and dataset.root.resolve() == data_of(self.run).resolve():
+        if self.run and dataset and was_trained_on(self.run, dataset):
             _store_calibration(self.reference, held_out_samples(self.run, dataset), dataset, folder, "The run held out")
         if fingerprints := training_fingerprints(self.reference.folder, dataset):
             save_fingerprints(fingerprints, folder)

@@ -12,7 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels.support import Int, Pointer, Tile, check_on_first_use, jit, launch, tl, uses_triton
+from reid_fast.kernels.support import (
+    ALL_REGISTERS,
+    Int,
+    Pointer,
+    Tile,
+    check_on_first_use,
+    jit,
+    launch,
+    tl,
+    uses_triton,
+)
 
 BLOCK_P, BLOCK_C = 16, 64
 MAX_SIDE = 32767  # keeps the positions' arithmetic within int32
@@ -247,7 +257,7 @@ def _backward(g: Tensor, channels: int, height: int, width: int) -> Tensor:
     da = _gradient(g, channels, height, width)
     counts = [1 if out == in_ else -(-2 * out // in_) for in_, out in zip(da.shape[1:], g.shape[1:], strict=True)]
     sizes = *da.shape[1:], *g.shape[1:], *g.stride(), *counts
-    launch(_backward_kernel, _grid(*da.shape), g, da, *sizes, BLOCK_P, BLOCK_C)
+    launch(_backward_kernel, _grid(*da.shape), g, da, *sizes, BLOCK_P, BLOCK_C, maxnreg=ALL_REGISTERS)
     return da
 
 
