@@ -227,7 +227,7 @@ def _backward(
     launch(
         _backward_kernel, (-(-C // tiling.channels), tiling.blocks(N), 2 * B), units, kept, scales, log_mass, g, dq, dp,
         N, C, 1 / eps, kept.shape[1], tiling.pixels, tiling.depth, tiling.channels, num_warps=tiling.warps,
-        maxnreg=ALL_REGISTERS,
+        maxnreg=ALL_REGISTERS, num_stages=2,  # a third takes more shared memory than some GPUs have
     )  # fmt: skip
     return dq, dp
 
