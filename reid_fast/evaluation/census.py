@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reid_fast.core.types import Vectors
+from reid_fast.core.vectors import unit
 from reid_fast.data.dataset import SeenTogether
 
 # Two tracks of one camera pass for one person if they are more alike than this share of the known strangers are.
@@ -62,8 +63,7 @@ def group_tracks(looks: Mapping[int, Look], strangers: NDArray[np.bool_]) -> NDA
     """
     tracks = np.array(sorted(looks))
     cameras = np.array([looks[track].camera for track in tracks])
-    vectors = np.array([looks[track].vector for track in tracks])
-    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    vectors = unit(np.array([looks[track].vector for track in tracks]))
     similarities, together = vectors @ vectors.T, strangers[np.ix_(tracks, tracks)]
     unlike = np.zeros_like(together)
     for camera in np.unique(cameras):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from reid_fast.core.types import Modality, Vectors
+from reid_fast.core.vectors import unit
 from reid_fast.formats.calibration import Calibration, Pair, Subspace
 
 CLOSEST_SHARE = 0.05  # of the pairs of strangers: few enough to stand for the tail, and enough to measure
@@ -29,8 +30,7 @@ Adaptation = Mapping[Modality, CameraStatistics]  # a drone has a camera for eac
 
 def centred(vectors: Vectors, mean: Vectors) -> Vectors:
     """Adapted embeddings: each row less the mean, at unit length again. A row of zeros stays one."""
-    differences = (vectors - mean) * vectors.any(axis=1, keepdims=True)
-    return differences / np.maximum(np.linalg.norm(differences, axis=1, keepdims=True), 1e-12)
+    return unit((vectors - mean) * vectors.any(axis=1, keepdims=True))
 
 
 def adapted_checksum(of_weights: str) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality, Vectors
+from reid_fast.core.vectors import unit
 from reid_fast.data.dataset import Sample
 from reid_fast.data.folders import MODALITY_FOLDERS
 from reid_fast.evaluation.protocols import embed_samples
@@ -57,9 +57,7 @@ def teacher_vectors(teacher: Path, samples: Sequence[Sample]) -> Vectors:
     """
     with load(teacher) as model:
         vectors = embed_samples(model.unadapted, samples)
-    vectors -= vectors.mean(axis=0)
-    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return vectors
+    return unit(vectors - vectors.mean(axis=0))
 
 
 def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from reid_fast.core.types import Vectors
+from reid_fast.core.vectors import unit
 from reid_fast.embedder import batches
 
 Indices = NDArray[np.intp]
@@ -118,8 +119,3 @@ def _best_by_chance(people: People) -> Vectors:
 def membership(group_of: Indices) -> sparse.csr_array:
     """(group, member), with a 1 in each member's group."""
     return sparse.csr_array((np.ones(len(group_of), np.float32), (group_of, np.arange(len(group_of)))))
-
-
-def unit(vectors: Vectors) -> Vectors:
-    """The rows at unit length. A row of zeros stays as it is."""
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

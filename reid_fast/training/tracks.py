@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from scipy import sparse
 
 from reid_fast.core.types import Codes, Pixels, Vectors
+from reid_fast.core.vectors import unit
 from reid_fast.data.dataset import Sample, SeenTogether, identities_of
 from reid_fast.embedder import diverged
 from reid_fast.models.network import Network
-from reid_fast.training.joining import Indices, People, join, membership, unit
+from reid_fast.training.joining import Indices, People, join, membership
 
 MAX_TRACKS = 50_000  # each is compared with every other, which beyond this costs more than describing them
 _ROUNDS = 8
