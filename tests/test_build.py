@@ -178,6 +178,16 @@ def test_both_kinds_of_shortcut_reach_their_sum_in_int8(made):
     assert {shortcut.i().i().op for shortcut in shortcuts} == {"Conv", "MaxPool"}
 
 
+def test_a_bundle_s_shortcut_stays_in_floats_only_beside_a_layer_that_was_left_out(made):
+    bundle = Bundle.open(made.bundle("edge", "int8"))
+    nodes, left_out = onnx.load(bundle.file("model.onnx")).graph.node, bundle.graphs[0].float_layers
+    producer = {node.output[0]: node for node in nodes}
+    sums = [[producer[name] for name in node.input] for node in nodes if node.name.startswith("backbone/Add")]
+    assert sums
+    for main, shortcut in sums:
+        assert shortcut.op_type != "Conv" or {main.name, shortcut.name} & set(left_out)
+
+
 def test_a_sensitive_layer_is_found_and_left_in_floating_point(made, tmp_path, monkeypatch):
     """One hidden unit is made huge and given no say, so a shared scale would wipe out the rest."""
     network = reid_fast.load(made.source("hff", "int8"), "cpu").network
