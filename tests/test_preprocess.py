@@ -1,13 +1,15 @@
+import struct
 import warnings
 
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
 from reid_fast import ReidError
+from reid_fast.data.jpeg import decode_plain_jpeg
 from reid_fast.data.preprocess import decode, is_one_channel, preprocess, preprocess_batch
 
 SIZE = (64, 32)
@@ -30,6 +32,38 @@ def test_the_resize_is_bilinear_with_pixel_centres_aligned():
     up = preprocess(np.array([[0, 100]], np.uint8), (1, 4), "visible")
     down = preprocess(np.array([[0, 10, 30, 90, 200, 200, 240, 0]], np.uint8), (1, 2), "visible")
     assert (up[0, :, 0].tolist(), down[0, :, 0].tolist()) == ([0, 25, 75, 100], [20, 220])
+
+
+@given(st.integers(1, 400), st.integers(1, 400))
+@example(128, 64)  # OpenCV has code of its own for halving, and for copying
+@example(*SIZE)
+def test_the_resize_of_any_crop_is_opencvs_exact_one(height, width):
+    crop = np.random.default_rng(height).integers(256, size=(height, width + 1, 3), dtype=np.uint8)[:, 1:]
+    expected = cv2.resize(crop, SIZE[::-1], interpolation=cv2.INTER_LINEAR_EXACT)
+    np.testing.assert_array_equal(preprocess(crop, SIZE, "visible"), expected)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 2), (17, 9), (50, 20)])
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+@pytest.mark.parametrize("picture", [RGB, GREY], ids=["colour", "grey"])
+def test_a_plain_jpeg_has_pillows_pixels(tmp_path, picture, subsampling, size):
+    path = tmp_path / "crop.JPG"
+    Image.fromarray(picture[: size[0], : size[1]]).save(path, subsampling=subsampling)
+    np.testing.assert_array_equal(decode_plain_jpeg(path), Image.open(path), strict=True)
+
+
+def test_other_jpegs_are_turned_upright_converted_or_refused(tmp_path):
+    picture, path, exif = Image.fromarray(RGB), tmp_path / "photo.jpg", Image.Exif()
+    exif[0x0112] = 6
+    for tags in ({"exif": exif}, {"xmp": b'<rdf:Description tiff:Orientation="6"/>'}):
+        picture.save(path, **tags)
+        np.testing.assert_array_equal(decode(path), np.rot90(Image.open(path), -1))
+    picture.convert("CMYK").save(path)
+    np.testing.assert_array_equal(decode(path), Image.open(path).convert("RGB"))
+    picture.save(path)
+    path.write_bytes(path.read_bytes().replace(struct.pack(">HH", *GREY.shape), struct.pack(">HH", 9000, 9000), 1))
+    with pytest.raises(ReidError, match="more than 80,000,000 pixels"):
+        decode(path)
 
 
 def test_infrared_is_the_same_in_one_channel_or_three():

@@ -12,12 +12,14 @@ from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Modality, Pixels, Size
+from reid_fast.data.jpeg import decode_plain_jpeg
 from reid_fast.data.palettes import find_palette, recover_intensity
 
 ImageSource = Pixels | str | os.PathLike[str]
 
 MAX_PIXELS = 80_000_000
-_MIN_IMAGES_FOR_THREADS = 16
+_MIN_IMAGES_FOR_THREADS, _MAX_THREADS = 16, 8
+_MAX_PADDED_PIXELS = 100_000  # of a crop. Beyond them, adding a fourth channel costs more than it saves
 _GDAL_NODATA = 42113  # the TIFF tag in which mapping tools name the value of pixels that were not measured
 
 
@@ -28,6 +30,8 @@ def decode(path: str | os.PathLike[str]) -> Pixels:
         path: The file. Temperatures, and other values that 16 bits cannot hold, are scaled to 16-bit counts.
     """
     with _reading(path):
+        if (pixels := decode_plain_jpeg(path)) is not None:
+            return pixels
         try:
             image = Image.open(path)
         except UnidentifiedImageError:
@@ -161,7 +165,7 @@ def preprocess_crop(pixels: Pixels, size: Size, modality: Modality, color: Color
     """`preprocess` without `to_intensity`, for a crop whose frame has been through it. The crop kernels equal this."""
     if pixels.dtype == np.uint16:
         pixels = stretch(pixels)
-    pixels = cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_LINEAR_EXACT)
+    pixels = _resized(pixels, size)
     if pixels.ndim == 3 and color == "bgr":
         pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
     if pixels.ndim == 3 and modality == "infrared":
@@ -169,6 +173,14 @@ def preprocess_crop(pixels: Pixels, size: Size, modality: Modality, color: Color
     if color == "black-hot":
         pixels = 255 - pixels
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels
+
+
+def _resized(pixels: Pixels, size: Size) -> Pixels:
+    """OpenCV's exact resize is nearly twice as fast on four channels as on three, and gives the same values."""
+    if pixels.ndim == 3 and pixels.shape[0] * pixels.shape[1] <= _MAX_PADDED_PIXELS:
+        padded = cv2.resize(cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA), size[::-1], interpolation=cv2.INTER_LINEAR_EXACT)
+        return cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB)
+    return cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_LINEAR_EXACT)
 
 
 def stretch(counts: Pixels) -> Pixels:
@@ -210,10 +222,12 @@ def preprocess_batch(
             batch[row] = preprocess(sources[row], size, modalities[row], color)
 
     rows = range(len(sources))
-    if len(rows) < _MIN_IMAGES_FOR_THREADS or isinstance(sources[0], np.ndarray):
+    workers = min(threads or os.cpu_count() or 1, _MAX_THREADS)
+    if workers == 1 or len(rows) < _MIN_IMAGES_FOR_THREADS or isinstance(sources[0], np.ndarray):
         fill(rows)
     else:
-        workers = min(threads or os.cpu_count() or 1, 8)
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(fill, (rows[first::workers] for first in range(workers))))
+        with ThreadPoolExecutor(workers - 1) as pool:  # this thread is the first worker
+            others = pool.map(fill, (rows[first::workers] for first in range(1, workers)))
+            fill(rows[::workers])
+            list(others)
     return batch
