@@ -115,7 +115,7 @@ class CpuBackend(Backend):
         return lambda graph: RUNTIMES[chosen_runtime(bundle, graph)](bundle, graph, threads)
 
     def sessions(self, model: "onnx.ModelProto", threads: int | None, precision: Precision = "fp32") -> Sessions:
-        """In fp32 there is one. As with a bundle, a lower precision lets each runtime compete, in bf16 too."""
+        """Each runtime, in bf16 too."""
         from reid_fast.runtime.backends.cpu.widen import widen
 
         if precision == "fp16":
@@ -125,6 +125,5 @@ class CpuBackend(Backend):
             OPENVINO: lambda: OpenVinoSession(model.SerializeToString(), "f32", [1], threads),
             OPENVINO_BF16: lambda: OpenVinoSession(model.SerializeToString(), "bf16", [1], threads),
         }
-        names = _usable_runtimes()[:1] if precision == "fp32" else _usable_runtimes(allow_bf16=True)
-        conditions = short_hash(model.SerializeToString()) if len(names) > 1 else "the only candidate"
-        return Sessions({name: openers[name] for name in names}, _winners(conditions))
+        usable = {name: openers[name] for name in _usable_runtimes(allow_bf16=True)}
+        return Sessions(usable, _winners(short_hash(model.SerializeToString())))
