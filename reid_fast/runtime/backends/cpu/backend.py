@@ -22,13 +22,19 @@ if TYPE_CHECKING:
 
 ONNX_RUNTIME, OPENVINO, OPENVINO_BF16 = "ONNX Runtime", "OpenVINO", "OpenVINO bf16"
 
-_OPENVINO_BATCH = 8
+# A graph of up to this size compiles in a fraction of a second, and a compiled copy for each batch size costs little.
+_SMALL_GRAPH_BYTES = 16 << 20
+_BATCH_SIZES, _BATCH_SIZES_OF_A_SMALL_GRAPH = (1, 8), (1, 2, 4, 8)
 _SECONDS_PER_BATCH_SIZE = 0.2
 _BF16_MARGIN = 0.5  # of what parity allows: the probes are few, and other images lose more
 _CONTEST = "runtime"
 
 
-def _on_onnx_runtime(bundle: Bundle, graph: Graph, threads: int | None = None) -> Runner:
+def _is_small(bundle: Bundle, graph: Graph) -> bool:
+    return bundle.manifest.files[graph.cpu_file].size <= _SMALL_GRAPH_BYTES
+
+
+def _on_onnx_runtime(bundle: Bundle, graph: Graph, threads: int | None = None, keep: bool = False) -> Runner:
     model: str | onnx.ModelProto = str(bundle.file(graph.cpu_file))
     if bundle.manifest.precision == "fp16":
         # Imported only here, as importing onnx takes longer than opening a small bundle.
@@ -39,11 +45,16 @@ def _on_onnx_runtime(bundle: Bundle, graph: Graph, threads: int | None = None) -
     return SessionRunner(OnnxRuntimeSession(model, threads=threads), bundle.manifest.precision != "int8")
 
 
-def _on_openvino(bundle: Bundle, graph: Graph, threads: int | None = None, floats: str = "f32") -> Runner:
-    batch_sizes = {1, min(_OPENVINO_BATCH, bundle.manifest.max_batch)}
-    return SessionRunner(OpenVinoSession(bundle.file(graph.cpu_file), floats, batch_sizes, threads))
+def _on_openvino(
+    bundle: Bundle, graph: Graph, threads: int | None = None, keep: bool = False, floats: str = "f32"
+) -> Runner:
+    sizes = _BATCH_SIZES_OF_A_SMALL_GRAPH if _is_small(bundle, graph) else _BATCH_SIZES
+    batch_sizes = {min(size, bundle.manifest.max_batch) for size in sizes}
+    graph_hash = bundle.manifest.files[graph.cpu_file].sha256 if keep else None
+    return SessionRunner(OpenVinoSession(bundle.file(graph.cpu_file), floats, batch_sizes, threads, graph_hash))
 
 
+# Each opens a bundle's graph. With `keep`, whatever it compiles is cached for the next time.
 RUNTIMES: dict[str, Callable[..., Runner]] = {
     ONNX_RUNTIME: _on_onnx_runtime,
     OPENVINO: _on_openvino,
@@ -112,7 +123,13 @@ class CpuBackend(Backend):
         return [f"{graph.cpu_file} runs on {chosen_runtime(bundle, graph)}.", *map(str, candidates)]
 
     def opener(self, bundle: Bundle, threads: int | None) -> OpenRunner:
-        return lambda graph: RUNTIMES[chosen_runtime(bundle, graph)](bundle, graph, threads)
+        def open_runner(graph: Graph) -> Runner:
+            # ONNX Runtime, the default, is often far slower in int8. A small graph's contest is over in seconds.
+            if bundle.manifest.precision == "int8" and _is_small(bundle, graph):
+                self.prepare(bundle, graph, stored_probes(bundle), again=False)
+            return RUNTIMES[chosen_runtime(bundle, graph)](bundle, graph, threads, keep=True)
+
+        return open_runner
 
     def sessions(self, model: "onnx.ModelProto", threads: int | None, precision: Precision = "fp32") -> Sessions:
         """Each runtime, in bf16 too."""
