@@ -130,9 +130,9 @@ def networks(monkeypatch):
             self.comparison = agree
             made.append(self)
 
-        def run(self, inputs):
+        def run(self, inputs, *unpadded):
             self.last_inputs = inputs
-            return super().run(inputs)
+            return super().run(inputs, *unpadded)
 
     monkeypatch.setattr(exported, "OnnxNetwork", Watched)
     return made

@@ -17,11 +17,12 @@ from reid_fast.export import detector_precisions
 from reid_fast.onboard.detection.boxes import MIN_SCORE, Detections, suppress
 from reid_fast.onboard.detection.parity import require_same_people
 from reid_fast.onboard.video.sampling import spread_frames
-from reid_fast.runtime import onnx_network
 from reid_fast.runtime.backends import BACKENDS
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.fp16 import with_fp16_body
 from reid_fast.runtime.int8 import is_quantised, with_signed_activations
+from reid_fast.runtime.onnx_network import INPUTS_BEFORE_CONTEST
+from reid_fast.runtime.session_contest import INPUTS_TO_COMPARE
 from tests.test_build import through_rtx
 
 transformers = pytest.importorskip("transformers")
@@ -179,18 +180,17 @@ def test_a_lower_precision_is_checked_and_finds_the_person(cli, footage, precisi
     weights = onnx.load("detector.onnx").graph.initializer
     assert [tensor.data_type for tensor in weights if list(tensor.dims) == [64, 64, 1, 1]] == [weight_type]
     detect = Detector("detector.onnx", "cpu")
-    for _ in range(onnx_network.INPUTS_TO_COMPARE + 1):  # after which the runtimes have competed
+    for _ in range(INPUTS_BEFORE_CONTEST + INPUTS_TO_COMPARE + 4):  # after which the runtimes have competed
         boxes, scores = detect(frame_with_a_person(7))
         np.testing.assert_allclose(boxes, [[16, 16, 32, 32]], atol=0.5)
         np.testing.assert_allclose(scores, [0.88], atol=0.02)
 
 
 @pytest.mark.skipif(not find_spec("openvino"), reason="needs OpenVINO")
-def test_the_cpus_runtimes_compete_in_a_lower_precision_only():
-    def names(precision):
-        return list(BACKENDS["cpu"].sessions(bright_cell_detector(), 1, precision).openers)
-
-    assert (names("fp32"), names("int8")[:2]) == (["ONNX Runtime"], ["ONNX Runtime", "OpenVINO"])
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_the_cpus_runtimes_compete(precision):
+    names = list(BACKENDS["cpu"].sessions(bright_cell_detector(), 1, precision).openers)
+    assert names[:2] == ["ONNX Runtime", "OpenVINO"]
 
 
 def test_int8_that_loses_people_writes_nothing(cli, footage, tmp_path):

@@ -16,7 +16,7 @@ from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.contest import Winners
 from reid_fast.runtime.engine import Session
 from reid_fast.runtime.fp16 import with_fp16_body
-from reid_fast.runtime.onnx_network import OnnxNetwork
+from reid_fast.runtime.onnx_network import INPUTS_BEFORE_CONTEST, OnnxNetwork
 from tests.test_build import through_rtx
 
 NETWORK = """
@@ -72,7 +72,7 @@ class Echo(Session):
 
     def run(self, inputs):
         self.log.append(self.name)
-        time.sleep(0.02 * (self.name == "fp32"))
+        time.sleep(0.005 * (self.name == "fp32"))
         return {"people": self.change(inputs["images"])}
 
 
@@ -102,19 +102,19 @@ def open_with(monkeypatch, tmp_path):
 def test_fp16_is_kept_once_it_has_agreed_on_people_and_is_remembered(open_with):
     run = open_with(np.copy)
     assert set(run(0, times=30)) == {"fp32"}  # empty frames prove nothing
-    assert run(1, times=16).count("fp16") == 16
+    assert run(1, times=16).count("fp16") == 1 + 16  # its first call is not timed
     assert run(1) == open_with(np.copy)(1) == ["fp16"]
 
 
 def test_fp16_that_finds_other_people_is_never_used(open_with):
     run = open_with(lambda values: 2 * values)
-    run(1, times=16)
+    run(1, times=INPUTS_BEFORE_CONTEST + 16)
     assert run(1) == open_with(np.copy)(1) == ["fp32"]
 
 
 def test_a_later_overflow_costs_no_frame(open_with):
     run = open_with(lambda values: np.where(values > 9, np.inf, values))
-    run(1, times=16)
+    run(1, times=INPUTS_BEFORE_CONTEST + 16)
     assert run(10) == ["fp16", "fp32"]
     assert run(1) == ["fp32"]
 

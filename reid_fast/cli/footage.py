@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from reid_fast.embedder import Embedder
     from reid_fast.onboard.detection.detector import Detector
     from reid_fast.onboard.detection.mot import MotFile
+    from reid_fast.onboard.video.camera import Camera, Summary
     from reid_fast.onboard.video.pairs import SideBySide, TwoSources
-    from reid_fast.onboard.video.pipeline import Camera, Summary
     from reid_fast.onboard.video.reader import Video
 
 SIDE = re.compile(r"(left|right)(?::([0-9]{1,6}))?")  # as --infrared names a part of the frame
@@ -99,15 +99,27 @@ class Finder:
             self._mot_file.check_scores(min_score)
 
     def camera(
-        self, model: "Embedder", backend: BackendChoice, modality: "Modality | None", color: "Color", every: int
+        self,
+        model: "Embedder",
+        backend: BackendChoice,
+        modality: "Modality | None",
+        color: "Color",
+        every: int,
+        video: "Video | None" = None,
     ) -> "Camera":
-        from reid_fast.onboard.video.pipeline import Camera, boxes_from_detector, boxes_from_file
+        from reid_fast.onboard.video.camera import Camera, boxes_from_detector, boxes_from_file, share_cores
+        from reid_fast.runtime.onnx_network import backend_for_onnx
 
         if self._mot_file:
             return Camera(model, boxes_from_file(self._mot_file), modality, color, every, self._mot_file.frame_number)
+        chosen = backend_for_onnx(backend.value)
+        works_ahead = video is not None and video.source.is_on_disk and not chosen.uses_gpu
+        workers, threads = share_cores(every) if works_ahead else (0, None)
         if self._loaded is None:
-            self._loaded = reid_fast.Detector(self.detector, backend.value, self.tiles, self.person_class, self.family)
-        return Camera(model, boxes_from_detector(self._loaded, color), modality, color, every)
+            self._loaded = reid_fast.Detector(
+                self.detector, chosen.name, self.tiles, self.person_class, self.family, threads
+            )
+        return Camera(model, boxes_from_detector(self._loaded, color), modality, color, every, workers=workers)
 
     def check_length(self, summary: "Summary") -> None:
         if self._mot_file and summary.last_number:

@@ -47,8 +47,9 @@ from reid_fast.core.overwrite import check_outputs
 
 if TYPE_CHECKING:
     from reid_fast.core.types import Modality
+    from reid_fast.onboard.video.camera import Camera, Summary
     from reid_fast.onboard.video.pair_pipeline import PairSummary
-    from reid_fast.onboard.video.pipeline import Camera, Stages, Summary
+    from reid_fast.onboard.video.pipeline import Stages
 
 logger = logging.getLogger(__name__)
 
@@ -145,7 +146,7 @@ def track(
     settings = reid_fast.TrackerSettings(min_score=min_score, memory=memory, report_hidden=hidden)
 
     if pair is None:
-        camera = finder.camera(embedder, backend, known_modality, color_of(black_hot), every)
+        camera = finder.camera(embedder, backend, known_modality, color_of(black_hot), every, frames)
         tracker = reid_fast.Tracker(embedder, enrolled, settings=settings)
         with stopping(frames.stop), closing(outputs), frames:
             summary, stages = track_video(frames, camera, tracker, outputs)
@@ -156,10 +157,11 @@ def track(
         finder.check_length(summary)
         return
 
+    thermal = pair.videos["infrared"]
     pair_tracker = reid_fast.TwoCameraTracker(embedder, enrolled, settings, expected_offset or 0.0)
     cameras: dict[Modality, Camera] = {
-        "visible": finder.camera(embedder, backend, "visible", "rgb", every),
-        "infrared": infrared_finder.camera(embedder, backend, "infrared", color_of(black_hot), every),
+        "visible": finder.camera(embedder, backend, "visible", "rgb", every, frames),
+        "infrared": infrared_finder.camera(embedder, backend, "infrared", color_of(black_hot), every, thermal),
     }
     with stopping(pair.stop), closing(outputs):
         both = track_pair(pair, cameras, pair_tracker, outputs)

@@ -29,6 +29,10 @@ class Stopwatch:
         self._frame[stage] += now - self._mark
         self._mark = now
 
+    def add(self, stage: str, seconds: float) -> None:
+        """Charge `stage` with time that was measured elsewhere, as in another thread."""
+        self._frame[stage] += seconds
+
     def end_frame(self) -> None:
         for stage, seconds in self._frame.items():
             self._bins[stage][round(math.log(max(seconds, _SHORTEST_SECONDS), _BIN_GROWTH))] += 1

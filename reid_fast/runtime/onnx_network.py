@@ -1,8 +1,10 @@
 """A detector's ONNX network, run at one size on any back end."""
 
+import copy
 import logging
-import time
-from collections.abc import Callable, Iterable
+import threading
+from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -11,20 +13,20 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Size
 from reid_fast.formats.bundle import Precision
 from reid_fast.runtime.backends import BACKENDS, BackendName, choose
 from reid_fast.runtime.backends.base import Backend
 from reid_fast.runtime.cache import short_hash
-from reid_fast.runtime.contest import hold_contest, winner
 from reid_fast.runtime.engine import Session, Tensors
 from reid_fast.runtime.int8 import with_signed_activations, without_quantisation
+from reid_fast.runtime.session_contest import Agree, OpenSession, SessionContest, SessionPool
 
 logger = logging.getLogger(__name__)
 
-# Whether a faster session's outputs (second) show the same people as the exact ones (first). None if nobody is there.
-Agree = Callable[[Tensors, Tensors], bool | None]
-
-INPUTS_TO_COMPARE = 16
+UNPADDED_SIZE = "unpadded size"  # a further output, if the network saw only so many of its input's rows and columns
+INPUTS_BEFORE_CONTEST = 8  # on a CPU, where a few photos would not repay the opening of other sessions
+_MIN_VALUES_FOR_EVERY_RUNTIME = 100_000  # in an input; with fewer, int8 is too quick to repay another runtime's start
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -49,17 +51,17 @@ def backend_for_onnx(name: BackendName) -> Backend:
 
 
 class OnnxNetwork:
-    """A back end may offer faster sessions than the exact one, as TensorRT does in fp16 and OpenVINO in bf16. Only
-    real pictures can show whether those find the same people. So the exact session runs until it has seen people in
-    enough inputs, all are then compared on those inputs, and the fastest that agrees is kept and remembered for this
-    machine.
+    """Runs on the fastest session that finds the same people as the exact one, which a `SessionContest` picks.
+
+    A GPU offers fp16 and int8 sessions. A CPU offers each runtime, bf16, and each of those on the input without its
+    padding. Several threads may run a network on a CPU at once.
 
     Args:
         model: The network. Its inputs are fixed to the shapes of `example`, in place.
         example: An array for each input, by name.
         backend: Where to run it.
         agree: Compares two sessions' outputs for one input.
-        threads: The most CPU threads to compute with. By default, every core that the process may use.
+        threads: The most CPU threads that one call computes with. By default, every core that the process may use.
         int8: The same network with unsigned int8 activations, as a further candidate. It is changed like `model`.
         probes: Inputs that show people. With them, the sessions are compared at once.
         precision: Of `model`, if it has passed a check in fp16, or in int8 on a CPU. A GPU rounds int8 differently,
@@ -74,84 +76,104 @@ class OnnxNetwork:
         agree: Agree,
         threads: int | None = None,
         int8: onnx.ModelProto | None = None,
-        probes: Iterable[Tensors] = (),
+        probes: Iterable[Tensors] | None = None,
         precision: Precision = "fp32",
     ) -> None:
         _fix_input_shapes(model, example)
-        chosen = backend_for_onnx(backend)
-        if precision == "int8" and chosen.uses_gpu:
+        self._backend = backend_for_onnx(backend)
+        if precision == "int8" and self._backend.uses_gpu:
             model, int8, precision = without_quantisation(model), model, "fp32"
-        self._openers, self._winners = chosen.sessions(model, threads, precision)
-        self._contest = "session"
+        self._model, self._example, self._agree, self._threads = model, example, agree, threads
+        self._openers, self._winners = self._backend.sessions(model, threads, precision)
+        self._subject = "session" if self._backend.uses_gpu else f"on {threads or 'all'} threads"
         if int8:
-            _fix_input_shapes(int8, example)
-            openers = chosen.sessions(with_signed_activations(int8) if chosen.uses_gpu else int8, threads).openers
-            self._openers["int8"] = list(openers.values())[-1]  # with any float layers in fp16
-            self._contest = short_hash(int8.SerializeToString())
-        self._exact, self._agree = next(iter(self._openers)), agree
-        self._with_people: list[tuple[Tensors, Tensors]] = []  # inputs, and the exact outputs for them
+            self._add_int8(int8)
+        self._inputs_seen: Counter[Size | None] = Counter()
+        self._contests: dict[Size | None, SessionContest] = {}  # by the size of the input without its padding
+        self._lock = threading.Lock()
 
-        remembered = self._winners.get(self._contest)
-        self._in_use = remembered if remembered in self._openers else self._exact
-        self._sessions = {self._in_use: self._openers[self._in_use]()}
-        if remembered is None:
-            self._open_rivals()
-        for session in self._sessions.values():  # whatever is slow the first time happens before the first frame
-            session.run(example)
-        if len(self._sessions) > 1:
-            self._with_people = [(probe, _copy(self._sessions[self._exact].run(probe))) for probe in probes]
-            if self._with_people:
-                self._decide()
+        exact = next(iter(self._openers))
+        shared = self._exact = SessionPool(self._openers[exact])
+        self._openers[exact] = lambda: shared  # by every contest
+        if self._backend.uses_gpu or probes is not None or self._has_winner(None):
+            self._contests[None] = self._new_contest(None)
+            self._contests[None].prepare(example, probes or ())
+        else:
+            self._exact.run(example)
 
-    def _open_rivals(self) -> None:
-        for name in list(self._openers)[1:]:
-            try:
-                self._sessions[name] = self._openers[name]()
-            except ReidError as error:
-                logger.warning(f"The detector's {name} graph is not used: {error}")
-        all_rivals_failed = len(self._openers) > 1 and len(self._sessions) == 1
-        if all_rivals_failed:
-            self._keep(self._exact)
+    def run(self, inputs: Tensors, unpadded: Size | None = None) -> Tensors:
+        """The outputs by name.
 
-    def run(self, inputs: Tensors) -> Tensors:
-        """The outputs by name, for inputs of the example's shapes."""
-        outputs = self._sessions[self._in_use].run(inputs)
-        if self._in_use != self._exact and not _all_finite(outputs):
-            logger.warning(f"The detector overflowed in {self._in_use}, and runs in {self._exact} from now on.")
-            self._keep(self._exact)
-            return self.run(inputs)
-        is_undecided = len(self._sessions) > 1
-        if is_undecided and self._agree(outputs, outputs) is not None:
-            self._with_people.append((_copy(inputs), _copy(outputs)))
-            if len(self._with_people) == INPUTS_TO_COMPARE:
-                self._decide()
-        return outputs
-
-    def _decide(self) -> None:
-        candidates = hold_contest({name: partial(self._trial, session) for name, session in self._sessions.items()})
-        for candidate in candidates:
-            logger.info(f"Detector: {candidate}")
-        self._keep(winner(candidates) or self._exact)
-
-    def _trial(self, session: Session) -> float:
-        durations = []
-        for inputs, expected in self._with_people:
-            start = time.perf_counter()
-            outputs = session.run(inputs)
-            durations.append(time.perf_counter() - start)
-            if not (_all_finite(outputs) and self._agree(expected, outputs)):
-                raise ReidError(f"it does not find the same people as {self._exact}.")
-        return 1e3 * float(np.median(durations))
-
-    def _keep(self, name: str) -> None:
-        kept = self._sessions.pop(name, None) or self._openers[name]()
-        self.close()
-        self._sessions, self._in_use, self._with_people = {name: kept}, name, []
-        self._winners.remember(self._contest, name)
+        Args:
+            inputs: Of the example's shapes.
+            unpadded: If the picture is padded below or to its right, a height and width that hold all of it.
+        """
+        size = None if self._backend.uses_gpu else unpadded
+        with self._lock:
+            self._inputs_seen[size] += 1
+            is_due = self._inputs_seen[size] > INPUTS_BEFORE_CONTEST or self._has_winner(size)
+            if is_due and size not in self._contests:
+                self._contests[size] = self._new_contest(size)
+            session = self._contests.get(size) or self._contests.get(None) or self._exact
+        return session.run(inputs)
 
     def close(self) -> None:
-        for session in self._sessions.values():
+        for session in (self._exact, *self._contests.values()):
             session.close()
+
+    def _add_int8(self, int8: onnx.ModelProto) -> None:
+        _fix_input_shapes(int8, self._example)
+        if self._backend.uses_gpu:
+            openers = self._backend.sessions(with_signed_activations(int8), self._threads).openers
+            self._openers["int8"] = list(openers.values())[-1]  # with any float layers in fp16
+            self._subject = short_hash(int8.SerializeToString())
+            return
+        is_large = sum(array.size for array in self._example.values()) >= _MIN_VALUES_FOR_EVERY_RUNTIME
+        exact, *_ = self._openers.items()  # no other session in floats could beat int8
+        rivals = list(self._backend.sessions(int8, self._threads, "int8").openers.items())[: None if is_large else 1]
+        self._openers = dict([exact]) | {f"int8 {name}": opener for name, opener in rivals}
+        self._subject = f"{short_hash(int8.SerializeToString())} {self._subject}"
+
+    def _contest_name(self, unpadded: Size | None) -> str:
+        return self._subject if unpadded is None else f"{self._subject}, unpadded to {unpadded}"
+
+    def _has_winner(self, unpadded: Size | None) -> bool:
+        return self._winners.get(self._contest_name(unpadded)) is not None
+
+    def _new_contest(self, unpadded: Size | None) -> SessionContest:
+        openers = self._openers | (self._unpadded_openers(unpadded) if unpadded else {})
+        return SessionContest(openers, self._agree, self._winners, self._contest_name(unpadded))
+
+    def _unpadded_openers(self, size: Size) -> dict[str, OpenSession]:
+        model = copy.deepcopy(self._model)
+        _fix_input_shapes(model, _cut_to(size, self._example))
+        del model.graph.value_info[:]
+        for output in model.graph.output:
+            output.type.tensor_type.ClearField("shape")
+        openers = self._backend.sessions(model, self._threads).openers
+        return {f"unpadded {name}": partial(_Unpadded, opener, size) for name, opener in openers.items()}
+
+
+class _Unpadded(Session):
+    """Runs a network on the top left corner of its input. A network that has its size built in fails here."""
+
+    def __init__(self, open_session: OpenSession, size: Size) -> None:
+        try:
+            self._session, self._size = open_session(), size
+        except ReidError as error:
+            raise ReidError("the network takes no other size than its own.") from error
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return {**self._session.run(_cut_to(self._size, inputs)), UNPADDED_SIZE: np.array(self._size)}
+
+
+def _cut_to(size: Size, inputs: Tensors) -> Tensors:
+    """With this height and width for each input that is a picture."""
+    height, width = size
+    return {
+        name: np.ascontiguousarray(array[:, :, :height, :width]) if array.ndim == 4 else array
+        for name, array in inputs.items()
+    }
 
 
 def _fix_input_shapes(model: onnx.ModelProto, example: Tensors) -> None:
@@ -161,11 +183,3 @@ def _fix_input_shapes(model: onnx.ModelProto, example: Tensors) -> None:
             del shape.dim[:]
             for side in example[tensor.name].shape:
                 shape.dim.add().dim_value = side
-
-
-def _all_finite(tensors: Tensors) -> bool:
-    return all(np.isfinite(tensor).all() for tensor in tensors.values())
-
-
-def _copy(tensors: Tensors) -> Tensors:
-    return {name: tensor.copy() for name, tensor in tensors.items()}

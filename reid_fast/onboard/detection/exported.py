@@ -1,6 +1,8 @@
 """Running a detector of one of the families, as its makers export it."""
 
 import logging
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -11,16 +13,17 @@ from PIL import Image
 from reid_fast.core.types import Color, Pixels, Size
 from reid_fast.data.preprocess import for_display
 from reid_fast.onboard.detection.boxes import MIN_SCORE, TOLERANCES, Detections, same_people
-from reid_fast.onboard.detection.decoders import Outputs
+from reid_fast.onboard.detection.decoders import Outputs, WrongLayoutError
 from reid_fast.onboard.detection.families import FAMILIES, find_family, find_person_classes
 from reid_fast.onboard.detection.graph import SIZE_INPUT, describe
 from reid_fast.runtime.backends import BackendName
 from reid_fast.runtime.engine import Session, Tensors
-from reid_fast.runtime.onnx_network import OnnxNetwork
+from reid_fast.runtime.onnx_network import UNPADDED_SIZE, OnnxNetwork
 
 logger = logging.getLogger(__name__)
 
 _PADDING_LEVEL = 114
+_SIDE_MULTIPLE = 32  # a YOLO's largest stride
 
 
 class ExportedModel:
@@ -39,7 +42,7 @@ class ExportedModel:
         self.person_classes: list[int] = []
 
         height, width = self._graph.size
-        example = self._inputs(np.full((height, width, self._graph.channels), 0.5), self._graph.size)
+        example = self._inputs(np.full((self._graph.channels, height, width), 0.5), self._graph.size)
         self._network = OnnxNetwork(model, example, backend, self._agree, threads, precision=self._graph.precision)
         try:
             outputs = self._as_floats(self._network.run(example))
@@ -52,8 +55,8 @@ class ExportedModel:
             raise
 
         preprocessing = self._family.preprocessing
-        levels = (np.arange(256)[:, None, None] - np.array(preprocessing.mean)) / preprocessing.deviation
-        self._input_levels = np.ascontiguousarray(levels[..., : self._graph.channels], np.float32)
+        levels = (np.arange(256)[:, None] - np.array(preprocessing.mean)) / preprocessing.deviation
+        self._input_levels = np.ascontiguousarray(levels.T[: self._graph.channels], np.float32)  # channels x 256
         classes = " and ".join(map(str, self.person_classes))
         logger.info(f"Detecting with {path.name}: {self.family}, {width} x {height}, people in class {classes}.")
 
@@ -66,7 +69,9 @@ class ExportedModel:
 
     def detect(self, picture: Pixels, session: Session | None = None) -> Detections:
         """In the picture's own pixels, before suppression. A `session` runs another form of the same network."""
-        boxes, scores = self._people((session or self._network).run(self.inputs_for(picture)))
+        inputs = self.inputs_for(picture)
+        outputs = session.run(inputs) if session else self._network.run(inputs, self._unpadded_size(picture))
+        boxes, scores = self._people(outputs)
         if SIZE_INPUT not in self._graph.input_types:
             (height, width), (resized_height, resized_width) = picture.shape[:2], self._resized_size(picture)
             boxes = boxes * np.tile([width / resized_width, height / resized_height], 2)
@@ -74,12 +79,17 @@ class ExportedModel:
 
     def inputs_for(self, picture: Pixels) -> Tensors:
         """What the network is given for a prepared picture."""
-        canvas = self._resize(picture)
+        resized = self._resize(picture)
         if self._graph.channels == 1:
-            canvas = cv2.cvtColor(canvas, cv2.COLOR_RGB2GRAY)
-        elif self._family.preprocessing.bgr:
-            canvas = cv2.cvtColor(canvas, cv2.COLOR_RGB2BGR)
-        return self._inputs(np.atleast_3d(cv2.LUT(canvas, self._input_levels)), picture.shape[:2])
+            planes = [cv2.cvtColor(resized, cv2.COLOR_RGB2GRAY)]
+        else:
+            planes = list(cv2.split(resized))[:: -1 if self._family.preprocessing.bgr else 1]
+        height, width = resized.shape[:2]
+        values = np.empty((len(planes), *self._graph.size), np.float32)
+        for channel, plane, levels in zip(values, planes, self._input_levels, strict=True):
+            channel[:height, :width] = cv2.LUT(plane, levels)
+            channel[height:] = channel[:height, width:] = levels[_PADDING_LEVEL]
+        return self._inputs(values, picture.shape[:2])
 
     def _resized_size(self, picture: Pixels) -> Size:
         """The part of the input that is not padding."""
@@ -89,31 +99,35 @@ class ExportedModel:
         height, width = (max(round(side * scale), 1) for side in picture.shape[:2])
         return height, width
 
+    def _unpadded_size(self, picture: Pixels) -> Size | None:
+        """The least input that holds the resized picture, or None if that is the whole input."""
+        height, width = (
+            min(math.ceil(side / _SIDE_MULTIPLE) * _SIDE_MULTIPLE, whole)
+            for side, whole in zip(self._resized_size(picture), self._graph.size, strict=True)
+        )
+        return None if (height, width) == self._graph.size else (height, width)
+
     def _resize(self, picture: Pixels) -> Pixels:
-        """The picture at the input's size."""
         height, width = self._resized_size(picture)
         shrinks = height < picture.shape[0] or width < picture.shape[1]
         if shrinks and self._family.preprocessing.antialias:
-            resized = np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR))
-        else:
-            resized = cv2.resize(picture, (width, height))
-        if not self._family.preprocessing.letterbox:
-            return resized
-        canvas = np.full((*self._graph.size, 3), _PADDING_LEVEL, np.uint8)
-        canvas[:height, :width] = resized
-        return canvas
+            return np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR))
+        return cv2.resize(picture, (width, height))
 
     def _inputs(self, values: Pixels, frame_size: Size) -> Tensors:
-        """The graph's inputs, from HxWxC values."""
+        """The graph's inputs, from CxHxW values."""
         height, width = frame_size
-        arrays = {self._graph.image_input: values.transpose(2, 0, 1)[None], SIZE_INPUT: np.array([[width, height]])}
+        arrays = {self._graph.image_input: values[None], SIZE_INPUT: np.array([[width, height]])}
         return {name: np.ascontiguousarray(arrays[name], dtype) for name, dtype in self._graph.input_types.items()}
 
     def _as_floats(self, outputs: Tensors) -> Outputs:
         return {name: outputs[name].astype(np.float32, copy=False) for name in self._graph.output_names}
 
     def _people(self, outputs: Tensors) -> Detections:
-        boxes, scores, labels = self._family.decode(self._as_floats(outputs), self._graph)
+        graph = self._graph
+        if UNPADDED_SIZE in outputs:
+            graph = replace(graph, size=tuple(outputs[UNPADDED_SIZE].tolist()))
+        boxes, scores, labels = self._family.decode(self._as_floats(outputs), graph)
         if labels is None:
             scores = scores[:, self.person_classes].max(axis=1)
         else:
@@ -122,7 +136,10 @@ class ExportedModel:
         return Detections(boxes[kept].astype(np.float64), scores[kept].astype(np.float64))
 
     def _agree(self, exact: Tensors, fast: Tensors) -> bool | None:
-        """Whether a lower precision's outputs show the same people. None if there is nobody to judge by."""
+        """Whether another session's outputs show the same people. None if there is nobody to judge by."""
         if not self.person_classes:  # the family is still being found, on a blank picture
             return None
-        return same_people(self._people(exact), self._people(fast), TOLERANCES[self._graph.precision])
+        try:
+            return same_people(self._people(exact), self._people(fast), TOLERANCES[self._graph.precision])
+        except WrongLayoutError:  # without the padding, the outputs no longer fit their grid
+            return False

@@ -49,6 +49,11 @@ class VideoSource:
     files: Sequence[Path] = ()
     frame_labels: Sequence[int] | None = None
 
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether it is a recording that never keeps its reader waiting, as a stream or a named pipe may."""
+        return bool(self.files) and self.files[0].is_file()
+
     def read(self) -> Frames:
         """Every frame, in the caller's thread. Nothing is dropped, and a lost stream is not opened again."""
         return self.read_from(0.0)

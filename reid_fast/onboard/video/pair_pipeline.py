@@ -7,13 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from reid_fast.core.types import Modality
-from reid_fast.onboard.blas import one_blas_thread
 from reid_fast.onboard.tracking.two_cameras.alignment import Alignment
 from reid_fast.onboard.tracking.two_cameras.tracker import TwoCameraTracker
+from reid_fast.onboard.video.camera import Camera, Summary
 from reid_fast.onboard.video.outputs import FrameResult, PairResult, Sink
 from reid_fast.onboard.video.pair_annotation import PairAnnotator
-from reid_fast.onboard.video.pairs import SideBySide, TwoSources
-from reid_fast.onboard.video.pipeline import Camera, FrameLoop, Stages, Summary, marking_the_last, with_progress
+from reid_fast.onboard.video.pairs import Moment, SideBySide, TwoSources
+from reid_fast.onboard.video.pipeline import FrameLoop, Stages
 
 
 class PairSummary(NamedTuple):
@@ -23,7 +23,6 @@ class PairSummary(NamedTuple):
     alignment: Alignment | None  # the last that was trusted
 
 
-@one_blas_thread()
 def track_pair(
     pair: TwoSources | SideBySide, cameras: Mapping[Modality, Camera], tracker: TwoCameraTracker, outputs: Sink
 ) -> PairSummary:
@@ -35,18 +34,19 @@ def track_pair(
         tracker: Follows them.
         outputs: Where the tracks go. The caller closes them.
     """
-    loop, annotator, videos = FrameLoop(outputs), PairAnnotator(), list(pair.videos.values())
+    annotator, videos = PairAnnotator(), list(pair.videos.values())
     last: FrameResult | None = None
     alignment, count, aligned = None, 0, 0
 
-    def expected() -> int | None:
-        return max(filter(None, (video.expected_frames for video in videos)), default=None)
+    def expect(moment: Moment) -> None:
+        for modality, frame in moment.items():
+            cameras[modality].expect(frame)
 
     with (
         closing(pair.moments(lambda: tracker.best_offset)) as moments,
-        closing(with_progress(marking_the_last(moments, videos), expected)) as marked,
+        FrameLoop(videos, list(cameras.values()), outputs) as loop,
     ):
-        for moment, is_last in marked:
+        for moment, is_last in loop.turns(moments, expect):
             is_live = any(frame.live for frame in moment.values())
             unix_time = round(time.time(), 3) if is_live else None
             seconds = moment["visible"].time if "visible" in moment else moment["infrared"].time + tracker.best_offset

@@ -1,0 +1,168 @@
+"""Choosing among several sessions of one detector, by the pictures that it is given."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from reid_fast.core.errors import ReidError
+from reid_fast.runtime.contest import Candidate, Winners, winner
+from reid_fast.runtime.engine import Session, Tensors
+
+logger = logging.getLogger(__name__)
+
+# Whether a rival's outputs (second) show the same people as the exact ones (first). None if nobody is there.
+Agree = Callable[[Tensors, Tensors], bool | None]
+OpenSession = Callable[[], Session]
+
+INPUTS_TO_COMPARE = 16
+
+
+class SessionPool(Session):
+    """Lets several threads run a network at once: a call that finds no idle session opens one."""
+
+    def __init__(self, open_session: OpenSession) -> None:
+        self._open_session = open_session
+        self._idle: list[Session] = []
+
+    def run(self, inputs: Tensors) -> Tensors:
+        session = self._take() or self._open_session()
+        try:
+            return session.run(inputs)
+        finally:
+            self._idle.append(session)
+
+    def close(self) -> None:
+        while session := self._take():
+            session.close()
+
+    def _take(self) -> Session | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+
+class SessionContest(Session):
+    """Gives the exact session's outputs until a faster one has proved itself, and from then on that one's.
+
+    Only pictures of people can show whether a rival finds the same people. So the rivals run beside the exact session
+    on such inputs as they come, which spreads the work over many frames. One that disagrees drops out, and the fastest
+    of the others is remembered for this machine.
+
+    Args:
+        openers: By name. The first is the exact session, and the others are its rivals.
+        agree: Compares two sessions' outputs for one input.
+        winners: Where the result is kept.
+        name: Under which it is kept.
+    """
+
+    def __init__(self, openers: Mapping[str, OpenSession], agree: Agree, winners: Winners, name: str) -> None:
+        self._openers, self._agree, self._winners, self._name = openers, agree, winners, name
+        self._exact, *rivals = openers
+        remembered = winners.get(name)
+        first = remembered if remembered in openers else self._exact
+        self._in_use: tuple[str, Session] = first, SessionPool(openers[first])
+        self._is_decided = remembered in openers or not rivals
+        self._unopened = [] if self._is_decided else rivals
+        self._rivals: dict[str, Session] = {}  # those that are open, and have agreed so far
+        self._durations: dict[str, deque[float]] = {name: deque(maxlen=INPUTS_TO_COMPARE) for name in openers}
+        self._dropped: list[Candidate] = []
+        self._lock = threading.Lock()  # sessions that are being timed do not share the cores with each other
+
+    def prepare(self, example: Tensors, probes: Iterable[Tensors]) -> None:
+        """Do now whatever is slow the first time. With `probes`, which show people, the contest is decided too."""
+        self._in_use[1].run(example)
+        if self._is_decided:
+            return
+        while self._unopened:
+            self._admit_rival(example)
+        for probe in probes:
+            self._compare(probe, self._timed(*self._in_use, probe))
+        had_probes = bool(self._durations[self._exact])
+        if had_probes or not self._rivals:
+            self._decide()
+
+    def run(self, inputs: Tensors) -> Tensors:
+        with self._lock:
+            if not self._is_decided:
+                return self._run_with_rivals(inputs)
+            name, session = self._in_use
+        outputs = session.run(inputs)
+        if name == self._exact or _all_finite(outputs):
+            return outputs
+        with self._lock:
+            if self._in_use[0] == name:  # another thread may have been first
+                logger.warning(f"The detector overflowed in {name}, and runs in {self._exact} from now on.")
+                self._keep(self._exact)
+        return self.run(inputs)
+
+    def close(self) -> None:
+        for session in (self._in_use[1], *self._rivals.values()):
+            session.close()
+
+    def _run_with_rivals(self, inputs: Tensors) -> Tensors:
+        outputs = self._timed(*self._in_use, inputs)
+        shows_nobody = self._agree(outputs, outputs) is None
+        if shows_nobody:
+            return outputs
+        if self._unopened:  # one at a time, so that no frame waits for them all
+            self._admit_rival(inputs)
+        self._compare(inputs, outputs)
+        if not self._unopened and all(len(self._durations[name]) == INPUTS_TO_COMPARE for name in self._rivals):
+            self._decide()
+        return outputs
+
+    def _admit_rival(self, inputs: Tensors) -> None:
+        name = self._unopened.pop(0)
+        self._rivals[name] = SessionPool(self._openers[name])
+        with self._dropping_on_error(name):
+            self._rivals[name].run(inputs)  # opens it; and a first call is slow
+
+    def _compare(self, inputs: Tensors, expected: Tensors) -> None:
+        for name, session in list(self._rivals.items()):
+            with self._dropping_on_error(name):
+                outputs = self._timed(name, session, inputs)
+                if not (_all_finite(outputs) and self._agree(expected, outputs)):
+                    raise ReidError(f"it does not find the same people as {self._exact}.")
+
+    @contextmanager
+    def _dropping_on_error(self, rival: str) -> Iterator[None]:
+        try:
+            yield
+        except ReidError as error:
+            self._dropped.append(Candidate(rival, failure=str(error)))
+            self._rivals.pop(rival).close()
+
+    def _timed(self, name: str, session: Session, inputs: Tensors) -> Tensors:
+        start = time.perf_counter()
+        outputs = session.run(inputs)
+        self._durations[name].append(time.perf_counter() - start)
+        return outputs
+
+    def _decide(self) -> None:
+        # The other threads of a frame loop can only make a call slower, so the quick calls tell most.
+        timed = [
+            Candidate(name, 1e3 * float(np.quantile(self._durations[name], 0.25)))
+            for name in (self._exact, *self._rivals)
+            if self._durations[name]
+        ]
+        for candidate in timed + self._dropped:
+            logger.info(f"Detector: {candidate}")
+        self._keep(winner(timed) or self._exact)
+
+    def _keep(self, name: str) -> None:
+        sessions = {self._in_use[0]: self._in_use[1], **self._rivals}
+        self._in_use = name, sessions.pop(name, None) or SessionPool(self._openers[name])
+        self._rivals, self._is_decided = {}, True
+        for session in sessions.values():
+            session.close()
+        self._winners.remember(self._name, name)
+
+
+def _all_finite(tensors: Tensors) -> bool:
+    return all(np.isfinite(tensor).all() for tensor in tensors.values())
