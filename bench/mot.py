@@ -53,15 +53,36 @@ def overlaps(a, b):
     return shared / ((a[:, 2:] - a[:, :2]).prod(axis=1)[:, None] + (b[:, 2:] - b[:, :2]).prod(axis=1) - shared)
 
 
+def _read_table(path):
+    table = np.loadtxt(path, delimiter=",")
+    table[:, 2:4] -= 1  # the format counts pixels from 1
+    return table
+
+
+def _corners(rows):
+    return np.hstack([rows[:, 2:4], rows[:, 2:4] + rows[:, 4:6]])
+
+
+def read_truth(path, scale=1):
+    """A function from a frame's number to its `Truth`, for the video at `scale` times its size."""
+    table = _read_table(path)
+    has_classes = table.shape[1] == 9
+
+    def truth_of(number):
+        rows = table[table[:, 0] == number]
+        classes = rows[:, 7] if has_classes else np.ones(len(rows))
+        counted = (rows[:, 6] > 0) & (classes == 1)
+        return Truth(scale * _corners(rows), rows[:, 1], counted, np.isin(classes, DISTRACTORS))
+
+    return truth_of
+
+
 def read_clip(folder, models, boxes_file="det.txt", rate=None, shaken=False, start=0.0):
     """The shots of a clip at its own rate, and thinned to `rate` frames a second. Shaken, only the second are made.
 
     Frames before `start`, in seconds, are left out.
     """
-    detections, truth = (np.loadtxt(folder / name, delimiter=",") for name in (boxes_file, "gt.txt"))
-    detections[:, 2:4] -= 1  # the format counts pixels from 1
-    truth[:, 2:4] -= 1
-    has_classes = truth.shape[1] == 9
+    detections, truths = _read_table(folder / boxes_file), read_truth(folder / "gt.txt")
     full, thinned, cameras, rng = [], [], (CameraMotion(), CameraMotion()), np.random.default_rng(0)
     for frame in find_source(str(folder / "video.mp4")).read():
         is_due = rate is not None and frame.time - start >= len(thinned) / rate - 1e-3
@@ -69,18 +90,16 @@ def read_clip(folder, models, boxes_file="det.txt", rate=None, shaken=False, sta
             continue
         pixels = frame.pixels()
         size = pixels.shape[:2]
-        found, true = (table[table[:, 0] == frame.number] for table in (detections, truth))
-        boxes, true_boxes = (np.hstack([rows[:, 2:4], rows[:, 2:4] + rows[:, 4:6]]) for rows in (found, true))
+        found, truth = detections[detections[:, 0] == frame.number], truths(frame.number)
+        boxes = _corners(found)
         if shaken:
             motion = _shake(frame.time, size, rng)
             pixels = cv2.warpAffine(pixels, motion, size[::-1])
-            boxes, true_boxes = _moved(boxes, motion), _moved(true_boxes, motion)
+            boxes, truth = _moved(boxes, motion), truth._replace(boxes=_moved(truth.boxes, motion))
         rows, clipped = within_frame(boxes, size)
         vectors = {name: model.embed_boxes(pixels, clipped, "visible") for name, model in models.items()}
         vectors[COLOURS] = colour_signatures(pixels, clipped)
-        classes = true[:, 7] if has_classes else np.ones(len(true))
-        labels = Truth(true_boxes, true[:, 1], (true[:, 6] > 0) & (classes == 1), np.isin(classes, DISTRACTORS))
-        shot = Shot(frame.time, size, None, boxes[rows], found[rows, 6], found[rows, 1], vectors, labels)
+        shot = Shot(frame.time, size, None, boxes[rows], found[rows, 6], found[rows, 1], vectors, truth)
         if not shaken:
             full.append(shot._replace(camera_motion=cameras[0].update(pixels, clipped)))
         if is_due:
@@ -131,12 +150,15 @@ def ours(shots, model, figures, **changes):
 
 
 def score(shots, tracks, same_person=None):
+    return score_against([shot.truth for shot in shots], tracks, same_person)
+
+
+def score_against(truths, tracks, same_person=None):
     """HOTA, IDF1 and identity switches. `same_person` maps true ids to the id under which they are to be scored."""
     from trackeval.metrics import CLEAR, HOTA, Identity
 
     true_ids, ids, similarities = [], [], []
-    for shot, (track_ids, boxes) in zip(shots, tracks, strict=True):
-        truth = shot.truth
+    for truth, (track_ids, boxes) in zip(truths, tracks, strict=True):
         similarity = overlaps(truth.boxes, boxes)
         # As in TrackEval's MotChallenge2DBox, a box that is matched to a distractor is taken out.
         close = np.where(similarity >= 0.5, similarity, 0)
@@ -146,7 +168,7 @@ def score(shots, tracks, same_person=None):
         ids.append(np.delete(track_ids, excused))
         similarities.append(np.delete(similarity[truth.counted], excused, axis=1))
 
-    data = {"num_timesteps": len(shots), "similarity_scores": similarities}
+    data = {"num_timesteps": len(truths), "similarity_scores": similarities}
     for side, per_shot in (("gt", true_ids), ("tracker", ids)):
         every = np.concatenate(per_shot)
         distinct = np.unique(every)

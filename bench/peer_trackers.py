@@ -34,35 +34,47 @@ class IntelModel:
         return self.embed([frame[y1:y2, x1:x2] for x1, y1, x2, y2 in corners], modality)
 
 
-def boxmot(name, model, options, shots):
+def boxmot_tracker(name, options):
+    """A function from one frame, and its boxes, scores and vectors, to the ids and boxes of its tracks."""
     from boxmot.structures import Boxes, Detections
     from boxmot.trackers.factory import create_tracker
     from boxmot.trackers.specs import TrackerSpec
 
     tracker = create_tracker(TrackerSpec(name, options=tuple(sorted((options | {"use_cmc": False}).items()))))
-    blank, tracks = np.zeros((*shots[0].size, 3), np.uint8), []
-    for shot in shots:
+
+    def update(frame, boxes, scores, vectors):
         # It refuses scores outside 0 to 1, which PETS09's public boxes have.
-        boxes, scores, vectors = (
-            torch.tensor(x).float() for x in (shot.boxes, shot.scores.clip(0, 1), shot.vectors[model])
-        )
+        boxes, scores, vectors = (torch.tensor(x).float() for x in (boxes, scores.clip(0, 1), vectors))
         classes = torch.zeros(len(scores), dtype=torch.int64)
-        found = tracker.update(Detections(Boxes(boxes), scores, classes, "clip", embeddings=vectors), blank)
-        tracks.append((found.track_ids.numpy(), found.geometry.values.numpy()))
-    return tracks
+        found = tracker.update(Detections(Boxes(boxes), scores, classes, "clip", embeddings=vectors), frame)
+        return found.track_ids.numpy(), found.geometry.values.numpy()
+
+    return update
 
 
-def roboflow(options, shots):
+def roboflow_tracker(rate, options):
+    """A function from one frame's boxes and scores to the ids and boxes of its tracks. It takes no vectors."""
     import supervision
     import trackers
 
-    rate = (len(shots) - 1) / (shots[-1].time - shots[0].time)
-    tracker, tracks = trackers.BoTSORTTracker(frame_rate=rate, enable_cmc=False, **options), []
-    for shot in shots:
-        found = tracker.update(supervision.Detections(shot.boxes, confidence=shot.scores))
+    tracker = trackers.BoTSORTTracker(frame_rate=rate, enable_cmc=False, **options)
+
+    def update(boxes, scores):
+        found = tracker.update(supervision.Detections(boxes, confidence=scores))
         confirmed = found.tracker_id >= 0
-        tracks.append((found.tracker_id[confirmed], found.xyxy[confirmed]))
-    return tracks
+        return found.tracker_id[confirmed], found.xyxy[confirmed]
+
+    return update
+
+
+def boxmot(name, model, options, shots):
+    update, blank = boxmot_tracker(name, options), np.zeros((*shots[0].size, 3), np.uint8)
+    return [update(blank, shot.boxes, shot.scores, shot.vectors[model]) for shot in shots]
+
+
+def roboflow(options, shots):
+    update = roboflow_tracker((len(shots) - 1) / (shots[-1].time - shots[0].time), options)
+    return [update(shot.boxes, shot.scores) for shot in shots]
 
 
 def installed_peers(model):
