@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -137,6 +137,8 @@ def test_names_that_look_different_stay_as_given(gallery, name, other):
 
 
 @given(st.text(st.sampled_from("a e\u0308\u00a8\u200b\u200c\u200d\u0644\u064e\u0915\u094d\u2764\U0001f3f4\U000e0067")))
+@example("\u00a8\u094d\u200ca")
+@example(" \u200b")
 def test_a_listed_name_stands_for_itself(text):
     listed = canonical_name(text)
     assert canonical_name(listed) == listed == canonical_name(unicodedata.normalize("NFD", text))

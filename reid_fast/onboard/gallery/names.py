@@ -24,7 +24,7 @@ def canonical_name(name: str) -> str:
 
     A stored name with no visible character is spelled out in escapes, so that it can be listed and removed.
     """
-    return _visible_text(name) or ascii(name)[1:-1]
+    return _visible_text(name) or ascii(" ".join(name.split()))[1:-1]
 
 
 def valid_name(name: str) -> str:
@@ -39,7 +39,9 @@ def valid_name(name: str) -> str:
 def _visible_text(name: str) -> str:
     if not name.isascii():
         name = "".join(map(_plain_form, name)).replace(_BLANK_BRAILLE, " ")
-        name = unicodedata.normalize("NFC", _INVISIBLE.sub(_part_that_shows, name))
+        # Normalising reorders accents, after which a joiner that was kept may no longer show.
+        while (reduced := unicodedata.normalize("NFC", _INVISIBLE.sub(_part_that_shows, name))) != name:
+            name = reduced
     return " ".join(name.split())
 
 
