@@ -1,21 +1,25 @@
 """What a caller waits for around the network: starting, opening a bundle, decoding, cropping and resizing."""
 
+import itertools
 import json
 import subprocess
 import sys
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from reid_fast.core.types import modality_codes
 from reid_fast.data.generated import generated_clip
+from reid_fast.data.layouts import read_dataset
 from reid_fast.data.preprocess import decode, preprocess_batch
 from reid_fast.evaluation.protocols import samples_of
 from reid_fast.onboard.video.outputs import VideoWriter
 
 CLIP_FRAMES, CLIP_PEOPLE, GALLERY_PICTURES = 300, 10, 500
+LOAD = "import reid_fast, sys; reid_fast.load(sys.argv[1], 'cpu')"
 FRAME_KINDS = {
     "1080p": ((1080, 1920, 3), np.uint8),
     "4K": ((2160, 3840, 3), np.uint8),
@@ -38,6 +42,15 @@ def test_starting(timer, record):
         record("Commands", {"Model": "any", "New process": name, "ms": time})
 
 
+def test_loading(request, timer, record):
+    """Of each --bundle, or else the starter, once `check` has prepared it for this machine."""
+    for bundle in request.config.getoption("reid_bundles") or ["starter"]:
+        reid_fast_command("check", bundle, "--backend", "cpu", "--batch", 1, "--seconds", 0)()
+        name = "import and load"
+        times = timer.race({name: python("-c", LOAD, bundle)}, Path(bundle).name)
+        record("Commands", {"Model": Path(bundle).name, "New process": name, "ms": times[name]})
+
+
 def write_clip(subject, modality, video, mot_file):
     """Test crops walk about a drawn scene."""
     people = [[decode(sample.path)] for sample in samples_of(subject.dataset.protocols)[:CLIP_PEOPLE]]
@@ -56,20 +69,27 @@ def test_commands(subject, timer, record, tmp_path):
     video, mot_file = tmp_path / "clip.mp4", tmp_path / "clip.txt"
     write_clip(subject, query.modality, video, mot_file)
 
-    load = python("-c", "import reid_fast, sys; reid_fast.load(sys.argv[1], 'cpu')", bundle)
     evaluate = reid_fast_command("evaluate", bundle, "--data", subject.data, "--json")
     gallery = "--gallery", folder, "--gallery-modality", pictures[0].modality
     search = reid_fast_command("search", bundle, query.path, "--modality", query.modality, *gallery)
-    track = reid_fast_command("track", bundle, video, "--modality", query.modality, "--detections", mot_file)
+    footage = video, "--modality", query.modality, "--detections", mot_file
+    track = reid_fast_command("track", bundle, *footage)
+    new_folders = (tmp_path / f"harvest-{number}" for number in itertools.count())
+
+    def harvest():
+        return reid_fast_command("harvest", *footage, "--model", bundle, "--out", next(new_folders))()
+
     expected = subject.scores(subject.vectors("int8")).mean_ap
     assert json.loads(evaluate())["mean_ap"] == pytest.approx(expected, abs=0.002)
     assert len(track().splitlines()) == CLIP_FRAMES
+    assert read_dataset(Path(harvest().strip())).train
 
     calls = {
-        "import and load the int8 bundle": load,
+        "import and load the int8 bundle": python("-c", LOAD, bundle),
         f"evaluate, {len(subject.truth.images):,} images": evaluate,
         f"search, {len(pictures)} images": search,
         f"track, {CLIP_FRAMES} frames of 768x480 with {CLIP_PEOPLE} people": track,
+        "harvest, the same clip": harvest,
     }
     for name, time in timer.race(calls).items():
         record("Commands", {"Model": subject.name, "New process": name, "ms": time})

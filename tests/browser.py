@@ -1,6 +1,5 @@
 """Debian's chromium without a window, driven over the two pipes of its DevTools protocol. It opens no port."""
 
-import base64
 import json
 import shutil
 import subprocess
@@ -70,9 +69,6 @@ class Tab:
 
     def wait_until_drawn(self):
         self.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-
-    def screenshot(self):
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])
 
 
 @contextmanager

@@ -15,12 +15,7 @@ from reid_fast.data.dataset import identities_of
 from reid_fast.data.layouts import envi, read_dataset
 from reid_fast.evaluation.protocols import samples_of
 from tests.helpers import SHARED, needs_real_data
-from tests.test_layouts import summary, tree
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode())
+from tests.trees import regdb_tree, summary, tree, write
 
 
 def sysu_tree(root):
@@ -62,25 +57,6 @@ def test_sysu_draws_as_the_public_code_does_from_a_messy_copy(tmp_path):
         assert [str(sample.path.relative_to(root).with_suffix("")) for sample in trial.gallery] == expected
     assert len(samples_of(dataset.protocols)) == 30
     assert dataset.protocols[0].name.endswith("(incomplete copy: 2 of 2 identities, 5 of 6 cameras)")
-
-
-def regdb_tree(root, data, separator="/", ending="\n"):
-    """Two trials of the generated people, which train on each other's test identities."""
-    for modality, folder in (("visible", "Visible"), ("infrared", "Thermal")):
-        shutil.copytree(data / "train" / modality, root / folder)
-        people = sorted((root / folder).iterdir())
-        for trial, halves in enumerate([(people[:6], people[6:]), (people[6:], people[:6])], 1):
-            for split, half in zip(("train", "test"), halves, strict=True):
-                lines = [
-                    f"{p.relative_to(root)} {label}"
-                    for label, person in enumerate(half)
-                    for p in sorted(person.iterdir())
-                ]
-                write(
-                    root / "idx" / f"{split}_{folder.lower()}_{trial}.txt",
-                    ending.join([*lines, ""]).replace("/", separator),
-                )
-    return root
 
 
 def test_regdb_from_windows_gives_the_clean_result(data, tmp_path):

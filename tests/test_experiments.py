@@ -7,7 +7,7 @@ from reid_fast.formats.recipe_files import EXPERIMENTS, load_experiment, load_re
 from reid_fast.formats.run import WEIGHTS
 from reid_fast.models.registry import create_network
 from tests.helpers import ROOT, TINY
-from tests.test_benchmark_layouts import regdb_tree
+from tests.trees import regdb_tree
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXPERIMENTS.glob("*.toml")))

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -10,20 +9,10 @@ from PIL import Image
 
 from reid_fast import ReidError
 from reid_fast.data.dataset import Sample, hold_out, identities_of
+from reid_fast.data.folders import images_under
 from reid_fast.data.layouts import read_dataset
 from tests.helpers import SHARED, needs_real_data
-
-
-def tree(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-    return root
-
-
-def summary(dataset):
-    trial = dataset.protocols[0].trials[0]
-    return [Counter((s.identity, s.modality) for s in part) for part in (dataset.train, trial.query, trial.gallery)]
+from tests.trees import summary, tree
 
 
 def test_own_layout(data):
@@ -130,6 +119,14 @@ def test_a_path_that_is_not_utf8(data, run, cli, tmp_path):
         folder.rename(folder.with_name(os.fsdecode(b"0012\xe9")))
     for command in (("data",), ("evaluate", run, "--data")):
         assert json.loads(cli(*command, root, "--json").out) == json.loads(cli(*command, data, "--json").out)
+
+
+def test_links_that_lead_nowhere_or_to_themselves_are_no_folders(tmp_path):
+    tree(tmp_path, "a/1.JPG", "b.jpg/2.png")
+    for name, target in (("linked", "a"), ("loop", "loop"), ("broken", "missing")):
+        (tmp_path / name).symlink_to(target)
+    found = [path.relative_to(tmp_path).as_posix() for path in images_under(tmp_path)]
+    assert found == ["a/1.JPG", "b.jpg/2.png", "linked/1.JPG"]
 
 
 def test_market_layout_drops_junk_and_keeps_distractors(tmp_path):

@@ -5,12 +5,15 @@ import re
 from html.parser import HTMLParser
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from reid_fast.formats.record import DATABASE, Fix, Interval, Leg
 from reid_fast.onboard.record import page, review
+from reid_fast.onboard.record.crops import from_jpeg, thumbnail_of, to_jpeg
 from reid_fast.onboard.record.diagrams import RouteMap, Timeline
 from reid_fast.onboard.record.history import LEADS_EACH, histories_of, rank
 from reid_fast.onboard.record.markup import tag
@@ -148,6 +151,15 @@ def test_a_track_that_outlasts_its_name_shows_where_it_ended(tmp_path):
 def test_a_flight_with_nobody_has_a_page(tmp_path):
     (path,) = write_review(write_flight(tmp_path, [], seconds=1))
     assert "Nobody else was seen" in path.read_text()
+
+
+@pytest.mark.parametrize("modality", ["visible", "infrared"])
+def test_a_thumbnail_is_the_crop_at_half_its_size(modality):
+    crop = cv2.resize(np.random.default_rng(0).integers(256, size=(32, 12, 3), dtype=np.uint8), (96, 256))
+    stored = to_jpeg(crop, modality, "rgb")
+    thumbnail, expected = from_jpeg(thumbnail_of(stored)), cv2.resize(from_jpeg(stored), (48, 128))
+    assert thumbnail.shape == expected.shape
+    assert np.abs(thumbnail.astype(int) - expected).mean() < 12  # JPEG's loss; another crop would differ by 50
 
 
 def test_late_cards_are_brief_and_too_many_are_refused(cli, flight, monkeypatch):

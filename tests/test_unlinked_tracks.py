@@ -2,6 +2,7 @@
 
 import itertools
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 
 import reid_fast
 from reid_fast import ReidError
+from reid_fast.data import runs
 from reid_fast.data.dataset import Sample, identities_of
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.tracks import Stretch, seen_together_in, track_protocols
@@ -181,6 +183,16 @@ def test_every_network_trains_and_validates_on_tracks(cli, listed, network):
     result = cli("train", "--recipe", RECIPES[network], "--data", listed, "--steps", 1, "--set", "validation=0.1")
     assert result.ok, result.err
     assert "infrared to visible (model-labelled" in result.err
+
+
+def test_a_runs_own_list_is_known_without_reading_it_again(listed, monkeypatch):
+    run, own = SimpleNamespace(metadata=SimpleNamespace(data=str(listed))), read_dataset(listed)
+    header, *rows = listed.read_text().splitlines()
+    for kept, is_own in ((rows[:-1], True), (rows[1:], False)):  # less a test image, and less a training image
+        listed.with_name("other.csv").write_text("\n".join([header, *kept]))
+        assert runs.was_trained_on(run, read_dataset(listed.with_name("other.csv"))) == is_own
+    monkeypatch.delattr(runs, "read_dataset")
+    assert runs.was_trained_on(run, own)
 
 
 def test_a_run_is_calibrated_on_its_validation_and_test_tracks(cli, listed):

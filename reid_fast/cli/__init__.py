@@ -1,5 +1,7 @@
 """The `reid-fast` command. Each command imports what it needs only when it runs."""
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Mapping
@@ -88,6 +90,8 @@ def main(only: str | None = None) -> None:
     Args:
         only: The name of the one command to run, for a script that stands for it.
     """
+    # As it exits, Python searches every imported module for garbage, which takes a tenth of a short command's time.
+    atexit.register(gc.freeze)
     commands = {command.__name__: command for command in _COMMANDS if only in (None, command.__name__)}
     app = _app("Person re-identification across visible and infrared cameras.", commands)
     if only is None:

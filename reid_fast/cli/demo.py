@@ -22,7 +22,8 @@ def demo(
     from reid_fast.data.generated import generated_set
     from reid_fast.data.layouts import read_dataset
     from reid_fast.evaluation.protocols import require_matchable, samples_of
-    from reid_fast.evaluation.search import draw_sheet, search
+    from reid_fast.evaluation.search import search
+    from reid_fast.evaluation.sheet import draw_sheet
     from reid_fast.formats.run import new_folder
     from reid_fast.onboard.demo import track_generated_clip
     from reid_fast.onboard.record.review import write_review

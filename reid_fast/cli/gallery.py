@@ -58,7 +58,7 @@ def add(
     backend: BackendOption = BackendChoice.auto,
 ) -> None:
     """Enrol a person, or add pictures of them. The gallery is created if need be."""
-    from reid_fast.evaluation.search import pictures
+    from reid_fast.data.folders import require_images
 
     options = PhotoOptions(detector, box or (), pick or (), backend.value, tiles, person_class, detector_family)
     if record or track:
@@ -70,7 +70,7 @@ def add(
         return
     if not (images and model):
         raise ReidError("Give pictures of the person and --model, or else --record DIR and --track ID.")
-    paths, color = [path for image in images for path in pictures(image)], color_of(black_hot)
+    paths, color = [path for image in images for path in require_images(image)], color_of(black_hot)
     embedder = reid_fast.load(model, backend.value)
     chosen = embedder.modality_of(paths, modality_of(modality, black_hot), "--modality")
     crops = crops_of(paths, [chosen] * len(paths), color, options)

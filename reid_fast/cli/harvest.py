@@ -109,7 +109,6 @@ def harvest(
     expected_offset: ExpectedOffset = None,
 ) -> None:
     """Cut the people in your own footage into a data set of model-labelled tracks, to train on."""
-    from reid_fast.cli.harvest_job import Footage, HarvestJob
     from reid_fast.formats.harvest import is_harvest
     from reid_fast.onboard.harvest.folder import check_harvest_folder, open_harvest
 
@@ -119,6 +118,9 @@ def harvest(
         with open_harvest(out):
             _finish(out)
         return
+
+    from reid_fast.cli.harvest_job import Footage, HarvestJob
+
     if not infrared:
         refuse_second_cameras_options(
             infrared_detector,

@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from reid_fast import Gallery
     from reid_fast.core.types import Color, Modality, Pixels, Vectors
     from reid_fast.embedder import Embedder
-    from reid_fast.evaluation.search import QueryResult, Tile
+    from reid_fast.evaluation.search import QueryResult
+    from reid_fast.evaluation.sheet import Tile
     from reid_fast.onboard.record.reader import Record
     from reid_fast.onboard.record.search import TrackMatch
 
@@ -45,7 +46,7 @@ class _Queries(NamedTuple):
     vectors: "Vectors"
 
     def tile(self, row: int) -> "Tile":
-        from reid_fast.evaluation.search import file_tile
+        from reid_fast.evaluation.sheet import file_tile
 
         return file_tile(self.paths[row], "query")._replace(picture=self.crops[row])
 
@@ -74,17 +75,18 @@ def search(
 ) -> None:
     """Rank a folder of crops, a gallery's people or a record's tracks by similarity to each query."""
     from reid_fast.core.types import MODALITIES
-    from reid_fast.data.folders import IMAGE_SUFFIXES
-    from reid_fast.evaluation import search as searching
+    from reid_fast.data.folders import IMAGE_SUFFIXES, require_images
+    from reid_fast.evaluation.search import gallery_samples, rank_images
+    from reid_fast.evaluation.sheet import check_sheet, draw_tiles, match_tiles
     from reid_fast.formats.record import DATABASE, is_record
     from reid_fast.onboard.record.reader import Record
 
-    paths = [path for query in queries for path in searching.pictures(query)]
+    paths = [path for query in queries for path in require_images(query)]
     is_gallery_file = gallery.is_file() and gallery.suffix.lower() not in IMAGE_SUFFIXES
     if sheet:
         if is_gallery_file:
             raise ReidError("A sheet shows a folder's pictures, and this is a gallery file. Leave --sheet out.")
-        searched = [gallery / DATABASE] if is_record(gallery) else searching.pictures(gallery)
+        searched = [gallery / DATABASE] if is_record(gallery) else require_images(gallery)
         check_outputs([sheet], [model, detector, *paths, *searched], overwrite)
     embedder = reid_fast.load(model, backend.value)
     modalities = [embedder.modality_of([path], modality_of(modality, black_hot), "--modality") for path in paths]
@@ -99,23 +101,23 @@ def search(
     elif is_record(gallery):
         cameras = (searched_modality,) if searched_modality else MODALITIES
         if sheet:
-            searching.check_sheet(sheet, len(paths) * len(cameras), top)
+            check_sheet(sheet, len(paths) * len(cameras), top)
         with Record(gallery) as record:
             record.require_weights_of(embedder)
             embedded = _embed(embedder, paths, modalities, color, options)
             found = _search_tracks(record, embedded, cameras, top)
             if sheet:
-                searching.draw_tiles(_track_tiles(record, embedded, found), sheet, overwrite, private=True)
+                draw_tiles(_track_tiles(record, embedded, found), sheet, overwrite, private=True)
         _print_tracks(paths, found, as_json)
     else:
-        samples = searching.gallery_samples(embedder, gallery, searched_modality)
+        samples = gallery_samples(embedder, gallery, searched_modality)
         if sheet:
-            searching.check_sheet(sheet, len(paths), min(top, len(samples)))
+            check_sheet(sheet, len(paths), min(top, len(samples)))
         embedded = _embed(embedder, paths, modalities, color, photo_options)
-        results = searching.rank_images(embedder, paths, embedded.vectors, samples, top)
+        results = rank_images(embedder, paths, embedded.vectors, samples, top)
         if sheet:
-            rows = [[embedded.tile(row), *searching.match_tiles(result)] for row, result in enumerate(results)]
-            searching.draw_tiles(rows, sheet, overwrite)
+            rows = [[embedded.tile(row), *match_tiles(result)] for row, result in enumerate(results)]
+            draw_tiles(rows, sheet, overwrite)
         _print_images(results, as_json)
 
 
@@ -184,7 +186,7 @@ def _search_tracks(
 
 def _track_tiles(record: "Record", queries: _Queries, found: "list[list[TrackMatch]]") -> "list[list[Tile]]":
     """A row for each query and camera. A track is shown by its crop that is closest in time to the match."""
-    from reid_fast.evaluation.search import Tile
+    from reid_fast.evaluation.sheet import Tile
     from reid_fast.onboard.record.crops import from_jpeg
     from reid_fast.onboard.record.wording import video_time
 

@@ -32,7 +32,7 @@ class _Versioned(msgspec.Struct):
 
 
 def cache_folder() -> Path:
-    """Where things that can be made again are kept: derived data sets and TensorRT engines."""
+    """Where things that can be made again are kept, such as derived data sets and engines."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reid-fast"
 
 
@@ -186,7 +186,7 @@ def sha256(path: Path) -> str:
 
 
 def write_metadata(path: Path, metadata: msgspec.Struct) -> None:
-    """Records go through the standard library's JSON, which unlike msgspec's keeps file names that are not UTF-8."""
+    """It uses the standard library's JSON, which unlike msgspec's keeps file names that are not UTF-8."""
     with staged(path) as draft:
         draft.write_text(json.dumps(msgspec.to_builtins(metadata), indent=2) + "\n")
 

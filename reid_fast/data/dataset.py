@@ -75,6 +75,7 @@ class Dataset:
         splits: How many divisions into training and test it comes with. RegDB has ten, each for a model of its own.
         seen_together: None if every identity is another person. Otherwise the identities are unlinked tracks, and any
             two may be one person unless they were seen together.
+        list_file: The CSV file that lists it, if one does. `root` is then that file's folder.
     """
 
     root: Path
@@ -83,6 +84,7 @@ class Dataset:
     protocols: Sequence[Protocol]
     splits: int = 1
     seen_together: SeenTogether | None = None
+    list_file: Path | None = None
 
 
 def identities_of(samples: Sequence[Sample]) -> list[str]:

@@ -3,10 +3,7 @@
 Labels cannot tell, as every set has a person 0001. Paths cannot either, as sets are moved and copied.
 """
 
-import hashlib
-import json
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +11,7 @@ from pathlib import Path
 from reid_fast.core.files import sha256, staged
 from reid_fast.data.dataset import Dataset, Sample, identities_of
 from reid_fast.data.layouts import read_dataset
-from reid_fast.data.runs import data_of
+from reid_fast.data.runs import data_of, listing_digest, training_listing
 from reid_fast.formats.run import FINGERPRINTS, Run, has_started
 
 logger = logging.getLogger(__name__)
@@ -57,8 +54,7 @@ def training_fingerprints(model: Path, dataset: Dataset | None = None) -> set[st
 
 
 def _is_data_of(run: Run, dataset: Dataset) -> bool:
-    listing = [(os.path.relpath(s.path, dataset.root), s.identity, s.modality) for s in dataset.train]
-    return hashlib.sha256(json.dumps(listing).encode()).hexdigest() == run.metadata.data_digest
+    return listing_digest(training_listing(dataset)) == run.metadata.data_digest
 
 
 def without_training_people(samples: Sequence[Sample], dataset: Dataset, model: Path) -> list[Sample]:

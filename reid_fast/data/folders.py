@@ -1,14 +1,16 @@
 """Finding files as users unpack them: in any letter case, named with either slash, and with stray files in between."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality
 from reid_fast.data.text import read_text
 
-IMAGE_SUFFIXES = {
+IMAGE_SUFFIXES = (
     ".jpg",
     ".jpeg",
     ".jfif",
@@ -22,7 +24,7 @@ IMAGE_SUFFIXES = {
     ".webp",
     ".pgm",
     ".ppm",
-}
+)
 MODALITY_FOLDERS: dict[str, Modality] = {
     "visible": "visible",
     "rgb": "visible",
@@ -34,13 +36,22 @@ MODALITY_FOLDERS: dict[str, Modality] = {
 
 def entries(folder: Path) -> list[Path]:
     """What a folder holds, in the same order on every system, without hidden files."""
-    names = (path.name for path in folder.iterdir())
-    ordered = sorted(names, key=lambda name: (name.lower(), name))
-    return [folder / name for name in ordered if not name.startswith(".") and name != "__MACOSX"]
+    return [folder / entry.name for entry in _scan(folder)]
+
+
+def _scan(folder: Path) -> list[os.DirEntry[str]]:
+    """Unlike a path, an entry knows whether it is a folder without asking the disk again."""
+    with os.scandir(folder) as found:
+        visible = [entry for entry in found if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+    return sorted(visible, key=lambda entry: (entry.name.lower(), entry.name))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()  # an entry raises for a link that loops
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in entries(folder) if path.is_dir()]
+    return [folder / entry.name for entry in _scan(folder) if _is_folder(entry)]
 
 
 def subfolder(folder: Path, name: str) -> Path | None:
@@ -49,7 +60,8 @@ def subfolder(folder: Path, name: str) -> Path | None:
 
 
 def images_in(folder: Path) -> list[Path]:
-    return [path for path in entries(folder) if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()]
+    named = (entry for entry in _scan(folder) if entry.name.lower().endswith(IMAGE_SUFFIXES))
+    return [folder / entry.name for entry in named if not _is_folder(entry)]
 
 
 def images_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
@@ -58,6 +70,25 @@ def images_under(folder: Path, above: frozenset[Path] = frozenset()) -> list[Pat
     if real in above:
         return []
     return images_in(folder) + [p for inner in subfolders(folder) for p in images_under(inner, above | {real})]
+
+
+def require_images(path: Path) -> list[Path]:
+    """The file itself, or the images at any depth in the folder."""
+    if not path.exists():
+        raise ReidError(f"There is no file or folder {path}. Check the path.")
+    found = images_under(path) if path.is_dir() else [path]
+    if not found:
+        raise ReidError(f"{path} holds no images. Give a folder of person crops.")
+    return found
+
+
+def labelled_by_folder(folder: Path) -> Iterator[tuple[Path, Modality | None]]:
+    """A folder named after a modality labels the images in it, as in the own-data layout."""
+    above = folder.resolve().parts[-2:]
+    for path in require_images(folder):
+        names = (*above, *path.relative_to(folder).parts[:-1])
+        labels = [MODALITY_FOLDERS[name.lower()] for name in names if name.lower() in MODALITY_FOLDERS]
+        yield path, labels[-1] if labels else None
 
 
 def fold_name(name: str) -> str:

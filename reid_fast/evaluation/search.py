@@ -1,25 +1,16 @@
-"""Finding each query's nearest crops in a folder, and drawing them as a contact sheet."""
+"""Finding each query's nearest crops in a folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
-from reid_fast.core.errors import ReidError
-from reid_fast.core.files import staged
 from reid_fast.core.types import Color, Modality, Vectors
 from reid_fast.data.dataset import Sample
-from reid_fast.data.folders import MODALITY_FOLDERS, images_under
-from reid_fast.data.preprocess import ImageSource, preprocess
+from reid_fast.data.folders import labelled_by_folder
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.protocols import embed_samples
-
-MAX_TILES = 2000
-_WIDTH, _HEIGHT, _GAP, _LINE = 96, 192, 8, 16
-_PAPER, _INK, _FAINT, _RIGHT, _WRONG = "#ffffff", "#1b1f24", "#66707a", "#1a7f37", "#cf222e"
 
 
 @dataclass(frozen=True)
@@ -38,44 +29,12 @@ class QueryResult:
     matches: list[RankedImage]
 
 
-class Tile(NamedTuple):
-    """One picture on a sheet, and what is written under it."""
-
-    picture: ImageSource | None
-    title: str
-    captions: tuple[str, str]
-    color: str = _INK  # of the title. Any other also frames the picture
-
-
-def pictures(path: Path) -> list[Path]:
-    """The file itself, or the images at any depth in the folder."""
-    if not path.exists():
-        raise ReidError(f"There is no file or folder {path}. Check the path.")
-    found = images_under(path) if path.is_dir() else [path]
-    if not found:
-        raise ReidError(f"{path} holds no images. Give a folder of person crops.")
-    return found
-
-
-def labelled_by_folder(folder: Path) -> Iterator[tuple[Path, Modality | None]]:
-    """A folder named after a modality labels the images in it, as in the own-data layout."""
-    above = folder.resolve().parts[-2:]
-    for path in pictures(folder):
-        names = (*above, *path.relative_to(folder).parts[:-1])
-        labels = [MODALITY_FOLDERS[name.lower()] for name in names if name.lower() in MODALITY_FOLDERS]
-        yield path, labels[-1] if labels else None
-
-
 def gallery_samples(model: Embedder, folder: Path, modality: Modality | None) -> list[Sample]:
     """The images under `folder`, in the `modality` given, or else in the one that their folders name."""
     return [
-        as_sample(model, path, modality or label, "--gallery-modality") for path, label in labelled_by_folder(folder)
+        Sample(path, identity="", modality=model.modality_of([path], modality or label, "--gallery-modality"), camera=0)
+        for path, label in labelled_by_folder(folder)
     ]
-
-
-def as_sample(model: Embedder, path: Path, modality: Modality | None, option: str) -> Sample:
-    """An image of an unknown person. `modality` and `option` are as for `Embedder.modality_of`."""
-    return Sample(path, identity="", modality=model.modality_of([path], modality, option), camera=0)
 
 
 def search(
@@ -103,71 +62,3 @@ def rank_images(
         best = np.argsort(-scores, kind="stable")[:top]
         results.append(QueryResult(path, [RankedImage(gallery[row].path, float(scores[row])) for row in best]))
     return results
-
-
-def check_sheet(path: Path, queries: int, matches: int) -> None:
-    """Refuse a sheet that could not be written, with so many matches for each query, before time is spent on it."""
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise ReidError(f"A sheet cannot be saved as {path.name}. End the name with .png or .jpg.")
-    if queries * (matches + 1) > MAX_TILES:
-        raise ReidError(f"A sheet holds up to {MAX_TILES:,} pictures. Give fewer queries, or a lower --top.")
-
-
-def draw_sheet(
-    results: Sequence[QueryResult], path: Path, identities: dict[Path, str] | None = None, overwrite: bool = False
-) -> None:
-    """Draw a row for each query, with its matches from best to worst.
-
-    Args:
-        results: What `search` gave.
-        path: The PNG or JPEG file to write.
-        identities: Who is in each image. With it, each match is framed and marked as right or wrong.
-        overwrite: Whether an existing file may be replaced.
-    """
-    rows = [[file_tile(result.query, "query"), *match_tiles(result, identities)] for result in results]
-    draw_tiles(rows, path, overwrite)
-
-
-def file_tile(path: Path, title: str) -> Tile:
-    return Tile(path, title, (path.parent.name, path.stem))
-
-
-def match_tiles(result: QueryResult, identities: dict[Path, str] | None = None) -> Iterator[Tile]:
-    """A tile for each match. `identities` is as for `draw_sheet`."""
-    for rank, match in enumerate(result.matches, 1):
-        tile = file_tile(match.path, f"#{rank}  {match.score:.2f}")
-        if identities:
-            right = identities[match.path] == identities[result.query]
-            title = f"{tile.title}  {'right' if right else 'wrong'}"
-            tile = tile._replace(title=title, color=_RIGHT if right else _WRONG)
-        yield tile
-
-
-def draw_tiles(rows: Sequence[Sequence[Tile]], path: Path, overwrite: bool, private: bool = False) -> None:
-    """Draw a sheet.
-
-    Args:
-        rows: Each is a query, and then its matches.
-        path: The PNG or JPEG file to write.
-        overwrite: Whether an existing file may be replaced.
-        private: Whether only this user may read the file.
-    """
-    row_height = _HEIGHT + 3 * _LINE + 2 * _GAP
-    width = max(map(len, rows)) * (_WIDTH + _GAP) + 4 * _GAP
-    sheet = Image.new("RGB", (width, len(rows) * row_height + _GAP), _PAPER)
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
-    for row, tiles in enumerate(rows):
-        for column, (picture, title, captions, color) in enumerate(tiles):
-            x, y = 4 * _GAP + column * (_WIDTH + _GAP) if column else _GAP, _GAP + row * row_height
-            if picture is not None:
-                sheet.paste(Image.fromarray(preprocess(picture, (_HEIGHT, _WIDTH), "visible")), (x, y))
-            if color != _INK:
-                pen.rectangle((x, y, x + _WIDTH - 1, y + _HEIGHT - 1), outline=color, width=3)
-            for line, text in enumerate((title, *captions)):
-                while font.getlength(text) > _WIDTH:
-                    text = text.removesuffix("…")[:-1] + "…"
-                pen.text((x, y + _HEIGHT + 3 + line * _LINE), text, _FAINT if line else color, font)
-    with staged(path, overwrite) as draft:
-        if private:
-            draft.touch(0o600)
-        sheet.save(draft)

@@ -1,1 +1,1 @@
-"""What is stored: runs, recipes, bundles and calibrations. Nothing here imports torch."""
+"""What is stored: runs, recipes, bundles, galleries, records and harvests. Nothing here imports torch."""

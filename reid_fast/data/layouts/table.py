@@ -7,6 +7,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,7 +74,8 @@ def read_list(path: Path) -> Dataset:
     splits: dict[str | None, list[Sample]] = {}
     for _, row in sorted(rows.items()):
         splits.setdefault(row.split, []).append(row.sample)
-    return track_list.dataset_of(path, splits) if lists_tracks else from_splits(path.parent, "csv", splits)
+    dataset = track_list.dataset_of(path, splits) if lists_tracks else from_splits(path.parent, "csv", splits)
+    return replace(dataset, list_file=path)
 
 
 def _header(text: io.StringIO) -> tuple[int, str, list[str]] | None:

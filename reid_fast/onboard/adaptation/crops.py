@@ -10,13 +10,12 @@ from typing import NamedTuple
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality
 from reid_fast.data.dataset import Dataset
-from reid_fast.data.folders import IMAGE_SUFFIXES
+from reid_fast.data.folders import IMAGE_SUFFIXES, labelled_by_folder
 from reid_fast.data.layouts import harvested, read_dataset, table
 from reid_fast.data.preprocess import ImageSource
 from reid_fast.embedder import Embedder
 from reid_fast.evaluation.adaptation import MAX_CROPS, evenly_spread, rows_by_camera
 from reid_fast.evaluation.protocols import samples_of
-from reid_fast.evaluation.search import labelled_by_folder
 from reid_fast.formats.record import is_record
 from reid_fast.onboard.photos.scenes import why_a_scene
 from reid_fast.onboard.record.crops import from_jpeg

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Color, Modality, Pixels, Vectors
+from reid_fast.core.vectors import unit
 from reid_fast.data.preprocess import ImageSource, as_pixels, to_intensity
 from reid_fast.embedder import Embedder
 from reid_fast.formats.calibration import Calibration, Threshold
@@ -332,8 +333,8 @@ def _carried_over(own: Calibration, model: Embedder) -> Calibration:
 
 
 def _unit(rows: Vectors) -> Vectors:
-    rows = rows / np.abs(rows).max(axis=1, keepdims=True)  # so that the squares neither overflow nor vanish
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    """A caller's rows may have any scale, so they are first brought to where squares neither overflow nor vanish."""
+    return unit(rows / np.abs(rows).max(axis=1, keepdims=True))
 
 
 def _to_blob(vector: Vectors) -> bytes:

@@ -37,7 +37,7 @@ def open_harvest(folder: Path) -> Iterator["HarvestFolder"]:
             raise ReidError(f"Another process is harvesting into {folder}. Wait for it to end.") from error
         if is_new:
             make_private(folder)
-        if not harvest.is_harvest(folder):
+        if not harvest.is_harvest(folder):  # asked again under the lock, as another process may have come first
             write_metadata(folder / harvest.METADATA, HarvestMetadata(harvest.FORMAT, []))
         yield HarvestFolder(folder)
 

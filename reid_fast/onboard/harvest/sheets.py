@@ -1,5 +1,6 @@
 """Contact sheets of a harvest's folders as they are now: a row for each track, under its folder's name."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,30 +25,28 @@ def draw_sheets(folder: Path) -> dict[harvest.Split, tuple[int, int]]:
     """Draw them afresh into the harvest's sheets/, and give each split's number of tracks and of pictures."""
     counts, drawn = {}, set()
     for split in harvest.SPLITS:
-        tracks = [track for track in track_folders(folder, split) if images_under(track)]
-        pages, pictures = batches(len(tracks), _ROWS * _COLUMNS), 0
+        tracks = [(track.name, pictures) for track in track_folders(folder, split) if (pictures := images_under(track))]
+        pages = batches(len(tracks), _ROWS * _COLUMNS)
         with progress("Drawing sheets", len(pages)) as report:
             for number, page in enumerate(pages, 1):
                 drawn.add(path := folder / harvest.SHEETS / f"{split}-{number:04d}.jpg")
-                pictures += _draw_sheet(tracks[page], path)
+                _draw_sheet(tracks[page], path)
                 report(number, "")
-        counts[split] = len(tracks), pictures
+        counts[split] = len(tracks), sum(len(pictures) for _, pictures in tracks)
         for outdated in set(folder.glob(f"{harvest.SHEETS}/{split}-{'[0-9]' * 4}.jpg")) - drawn:
             outdated.unlink()
     return counts
 
 
-def _draw_sheet(tracks: Sequence[Path], path: Path) -> int:
-    """Gives the number of pictures that the tracks have."""
-    rows, total = -(-len(tracks) // _COLUMNS), 0
+def _draw_sheet(tracks: Sequence[tuple[str, list[Path]]], path: Path) -> None:
+    """Each track is its name and its pictures."""
+    rows = math.ceil(len(tracks) / _COLUMNS)
     sheet = Image.new("RGB", (_COLUMNS * _TRACK_SIZE[0] + _MARGIN, rows * _TRACK_SIZE[1] + _MARGIN), _PAPER)
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
-    for place, track in enumerate(tracks):
+    for place, (name, pictures) in enumerate(tracks):
         row, column = divmod(place, _COLUMNS)
         x, y = _MARGIN + column * _TRACK_SIZE[0], _MARGIN // 2 + row * _TRACK_SIZE[1]
-        pictures = images_under(track)
-        total += len(pictures)
-        pen.text((x, y), f"{track.name}   ({len(pictures)} pictures)", _INK, font)
+        pen.text((x, y), f"{name}   ({len(pictures)} pictures)", _INK, font)
         shown = min(len(pictures), _TILES)
         for tile in range(shown):
             picture = pictures[tile * (len(pictures) - 1) // max(shown - 1, 1)]  # from the first to the last
@@ -55,4 +54,3 @@ def _draw_sheet(tracks: Sequence[Path], path: Path) -> int:
             sheet.paste(Image.fromarray(pixels), (x + tile * (_WIDTH + _GAP), y + _LINE))
     with staged(path) as draft:
         sheet.save(draft, quality=90)
-    return total

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -15,6 +14,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Boxes, Color, Modality, Pixels
 from reid_fast.data.frames import clip_boxes
 from reid_fast.data.preprocess import decode, for_display, to_intensity
+from reid_fast.data.scaling import scaled, shrunk
 from reid_fast.onboard.detection.boxes import Detections
 
 Detect = Callable[[Pixels, Color], Detections]
@@ -48,7 +48,7 @@ class Photo:
 
     def find_people(self, detect: Detect, tiles: int = 1) -> Detections:
         """Everyone who may be in it, from left to right. `tiles` is the detector's, and keeps that much more detail."""
-        small = _shrunk(self.pixels, _DETECTION_SIDE * tiles)
+        small = shrunk(self.pixels, _DETECTION_SIDE * tiles)
         boxes, scores = detect(small, self._color)
         people = Detections(boxes * _scale(small, self.pixels), scores).select(scores >= _POSSIBLE_SCORE)
         return people.select(np.argsort(people.boxes[:, 0] + people.boxes[:, 2], kind="stable"))
@@ -64,11 +64,11 @@ class Photo:
                 f"wide and {height} high. Measure it on the upright picture, from the top left corner."
             )
         x, y, box_width, box_height = rects[0]
-        return _shrunk(self.pixels[y : y + box_height, x : x + box_width], _CROP_SIDE).copy()
+        return shrunk(self.pixels[y : y + box_height, x : x + box_width], _CROP_SIDE).copy()
 
     def draw_people(self, boxes: Boxes) -> Path:
         """Draw the boxes, numbered from 1, into a new temporary JPEG that only this user can read. It has no tags."""
-        picture = for_display(_resized(self._original, _DRAWING_SIDE), "rgb")
+        picture = for_display(scaled(self._original, _DRAWING_SIDE), "rgb")
         encoded = io.BytesIO()
         _numbered(picture, boxes * _scale(self.pixels, picture)).save(encoded, "JPEG", quality=90)
         stem = re.sub(r"\W", "_", self.path.stem[:_MAX_STEM_CHARACTERS])  # so that the path can be pasted into a shell
@@ -76,17 +76,6 @@ class Photo:
         with os.fdopen(descriptor, "wb") as file:
             file.write(encoded.getvalue())
         return Path(name)
-
-
-def _resized(pixels: Pixels, longer_side: int) -> Pixels:
-    height, width = pixels.shape[:2]
-    scale = longer_side / max(height, width)
-    size = max(round(width * scale), 1), max(round(height * scale), 1)
-    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
-
-
-def _shrunk(pixels: Pixels, longer_side: int) -> Pixels:
-    return _resized(pixels, longer_side) if max(pixels.shape[:2]) > longer_side else pixels
 
 
 def _scale(source: Pixels, target: Pixels) -> Boxes:

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 
 from reid_fast.core.types import MODALITIES
 from reid_fast.formats.record import Crop, Interval
-from reid_fast.onboard.record.crops import from_jpeg, to_jpeg
+from reid_fast.onboard.record.crops import thumbnail_of
 from reid_fast.onboard.record.diagrams import RouteMap, Timeline, path_in_picture
 from reid_fast.onboard.record.history import History, last_of, score_of, stretches
 from reid_fast.onboard.record.markup import Html, tag
 from reid_fast.onboard.record.wording import clock_time, position, video_time
 
 _THUMBNAILS = 2  # for each camera, on a brief card
-_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY, _THUMBNAIL_BYTES = 128, 75, 3000  # a crop within the last is shown as it is
 _BASES = {
     "visible match": "looks like the enrolled visible pictures",
     "infrared match": "looks like the enrolled infrared pictures",
@@ -110,16 +109,10 @@ def _crop_rows(crops: list[Crop], brief: bool) -> Html:
         shown = [(crop, crop.jpeg) for crop in crops if crop.modality == modality and crop.jpeg]
         if brief:
             best = sorted(shown, key=lambda pair: -pair[0].quality)[:_THUMBNAILS]
-            shown = [(crop, _thumbnail(crop, jpeg)) for crop, jpeg in shown if (crop, jpeg) in best]
+            shown = [(crop, thumbnail_of(jpeg)) for crop, jpeg in shown if (crop, jpeg) in best]
         if shown:
             rows.append(tag("div", *(_figure(crop, jpeg) for crop, jpeg in shown), class_=modality))
     return tag("div", *rows, class_="crops")
-
-
-def _thumbnail(crop: Crop, jpeg: bytes) -> bytes:
-    if len(jpeg) <= _THUMBNAIL_BYTES:
-        return jpeg
-    return to_jpeg(from_jpeg(jpeg), crop.modality, "rgb", _THUMBNAIL_SIDE, _THUMBNAIL_QUALITY)
 
 
 def _figure(crop: Crop, jpeg: bytes) -> Html:

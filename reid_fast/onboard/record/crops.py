@@ -10,11 +10,14 @@ import numpy as np
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Modality, Pixels
 from reid_fast.data.preprocess import for_display
+from reid_fast.data.scaling import shrunk
 from reid_fast.onboard.tracking.results import Sighting, View
 
 CROPS_KEPT = 4  # for each track, camera and name
 _LONGEST_SIDE = 256  # pixels; no model here takes more
 _JPEG_QUALITY = 90
+_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = _LONGEST_SIDE // 2, 75
+_THUMBNAIL_BYTES = 3000  # a crop within this is its own thumbnail
 _CROWDED, _CUT_OFF = 0.2, 0.4  # factors on the quality
 _EDGE = 2  # pixels from the frame's edge, within which a person may be cut off
 _GOOD_CONTRAST = 25  # the deviation of 8-bit values, below which a crop fades into darkness or smoke
@@ -54,21 +57,32 @@ def least_useful(times: Sequence[float], qualities: Sequence[float]) -> int:
     return min(reversed(closest), key=qualities.__getitem__)  # of equals, the one that is stored stays
 
 
-def to_jpeg(
-    pixels: Pixels, modality: Modality, color: Color, longest_side: int = _LONGEST_SIDE, quality: int = _JPEG_QUALITY
-) -> bytes:
-    """A crop in 8 bits, shrunk to fit `longest_side`. An infrared one is grey, with hot as bright."""
+def to_jpeg(pixels: Pixels, modality: Modality, color: Color, quality: int = _JPEG_QUALITY) -> bytes:
+    """A crop in 8 bits, shrunk if it is larger than any model takes. An infrared one is grey, with hot as bright."""
     conversion = cv2.COLOR_RGB2GRAY if modality == "infrared" else cv2.COLOR_RGB2BGR
     picture = cv2.cvtColor(for_display(pixels, color), conversion)
-    if (scale := longest_side / max(picture.shape[:2])) < 1:
-        height, width = (max(round(scale * side), 1) for side in picture.shape[:2])
-        picture = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
-    return cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, quality, cv2.IMWRITE_JPEG_OPTIMIZE, 1])[1].tobytes()
+    return _encoded(shrunk(picture, _LONGEST_SIDE), quality)
+
+
+def thumbnail_of(jpeg: bytes) -> bytes:
+    """A stored crop, made small."""
+    if len(jpeg) <= _THUMBNAIL_BYTES:
+        return jpeg
+    return _encoded(shrunk(_decoded(jpeg), _THUMBNAIL_SIDE, smooth=False), _THUMBNAIL_QUALITY)
 
 
 def from_jpeg(jpeg: bytes) -> Pixels:
     """RGB, or one channel for an infrared crop."""
-    pixels = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None:
+    picture = _decoded(jpeg)
+    return cv2.cvtColor(picture, cv2.COLOR_BGR2RGB) if picture.ndim == 3 else picture
+
+
+def _encoded(picture: Pixels, quality: int) -> bytes:
+    return cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, quality, cv2.IMWRITE_JPEG_OPTIMIZE, 1])[1].tobytes()
+
+
+def _decoded(jpeg: bytes) -> Pixels:
+    picture = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_UNCHANGED)
+    if picture is None:
         raise ReidError("A crop in the record is damaged. Copy the record again, or track the video again.")
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if pixels.ndim == 3 else pixels
+    return picture
