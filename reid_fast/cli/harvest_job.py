@@ -7,15 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import reid_fast
-from reid_fast.cli.footage import (
-    SIDE,
-    Finder,
-    open_pair,
-    stopping,
-)
-from reid_fast.cli.options import (
-    BackendChoice,
-)
+from reid_fast.cli.footage import SIDE, Finder, open_pair, stopping
+from reid_fast.cli.options import BackendChoice
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Color, Modality
 from reid_fast.embedder import Embedder
@@ -23,8 +16,9 @@ from reid_fast.formats.harvest import Recording, Split
 from reid_fast.onboard.harvest.folder import HarvestFolder, fingerprint_of
 from reid_fast.onboard.harvest.harvester import Harvester, unharvested
 from reid_fast.onboard.tracking.settings import TrackerSettings
+from reid_fast.onboard.video.camera import Camera
 from reid_fast.onboard.video.pair_pipeline import track_pair
-from reid_fast.onboard.video.pipeline import Camera, track_video
+from reid_fast.onboard.video.pipeline import track_video
 from reid_fast.onboard.video.reader import StartsTooLate, Video
 
 logger = logging.getLogger(__name__)
@@ -138,4 +132,4 @@ class HarvestJob:
     ) -> Camera:
         finder.detections = detections
         finder.read_detections(video, self.settings.min_score)
-        return finder.camera(self.model, self.backend, modality, color, self.every)
+        return finder.camera(self.model, self.backend, modality, color, self.every, video)
