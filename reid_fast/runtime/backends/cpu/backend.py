@@ -137,10 +137,10 @@ class CpuBackend(Backend):
 
         if precision == "fp16":
             widen(model)
+        graph_hash = short_hash(model.SerializeToString())
         openers: dict[str, Callable[[], Session]] = {
             ONNX_RUNTIME: lambda: OnnxRuntimeSession(model, threads=threads),
-            OPENVINO: lambda: OpenVinoSession(model.SerializeToString(), "f32", [1], threads),
-            OPENVINO_BF16: lambda: OpenVinoSession(model.SerializeToString(), "bf16", [1], threads),
+            OPENVINO: lambda: OpenVinoSession(model.SerializeToString(), "f32", [1], threads, graph_hash),
+            OPENVINO_BF16: lambda: OpenVinoSession(model.SerializeToString(), "bf16", [1], threads, graph_hash),
         }
-        usable = {name: openers[name] for name in _usable_runtimes(allow_bf16=True)}
-        return Sessions(usable, _winners(short_hash(model.SerializeToString())))
+        return Sessions({name: openers[name] for name in _usable_runtimes(allow_bf16=True)}, _winners(graph_hash))
