@@ -1,12 +1,12 @@
 """A shortcut for the small, untagged JPEG files that most crops are.
 
-Pillow and OpenCV both decode with libjpeg-turbo, and give the same pixels. Pillow takes three times as long for a crop,
+Pillow and OpenCV both decode with libjpeg-turbo, and give the same pixels. Pillow takes twice as long for a crop,
 and reads its header in Python, which keeps other threads from decoding meanwhile.
 """
 
+import io
 import os
 import struct
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -25,10 +25,12 @@ def decode_plain_jpeg(path: str | os.PathLike[str]) -> Pixels | None:
     """RGB HxWx3 or grey HxW. None for any other file, such as one that is cut off or whose tags may turn it."""
     if not os.fsdecode(path).lower().endswith((".jpg", ".jpeg")):
         return None
-    file = path if isinstance(path, Path) else Path(path)
-    if not 0 < file.stat().st_size <= _MAX_BYTES:
+    # pathlib and buffered files make more system calls, which add a fifth to a crop's time.
+    size = os.stat(path).st_size  # noqa: PTH116
+    if not 0 < size <= _MAX_BYTES:
         return None
-    data = file.read_bytes()
+    with io.FileIO(path) as file:
+        data = file.read(size)
     if not (data.startswith(_START) and data.endswith(_END) and _has_plain_header(data)):
         return None
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
