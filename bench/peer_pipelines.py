@@ -4,24 +4,27 @@ Frames are decoded ahead in a thread. Each network runs in whichever stock way i
 Only the boxes that a tracker compares by their looks are embedded, and no time goes on the camera's motion.
 """
 
+import multiprocessing
 import os
 import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 
 import cv2
 import numpy as np
 import onnxruntime
 
 from bench.peer_trackers import boxmot_tracker, roboflow_tracker
+from bench.turns import Contender
+from reid_fast import Detector
 from reid_fast.onboard.detection.boxes import MIN_SCORE, Detections, suppress
 from reid_fast.onboard.tracking.tracker import within_frame
 from reid_fast.runtime.backends.cpu.openvino import import_openvino
 
 CORES = len(os.sched_getaffinity(0))
-TRIAL_ROUNDS = 7
+TRIAL_ROUNDS = 15
 # Each tracker's default score, below which it pairs a box by its place alone.
 BOXMOT_TRACKERS = {"BoT-SORT": ("botsort", 0.63), "OccluBoost": ("occluboost", 0.57)}
 
@@ -38,7 +41,7 @@ def on_onnx_runtime(path, in_parallel):
 
 def on_openvino(path, in_parallel, **settings):
     openvino = import_openvino()
-    settings["PERFORMANCE_HINT"] = "THROUGHPUT" if in_parallel else "LATENCY"
+    settings |= {"PERFORMANCE_HINT": "THROUGHPUT" if in_parallel else "LATENCY", "ENABLE_CPU_PINNING": False}
     if in_parallel:
         settings["NUM_STREAMS"] = CORES
     requests = openvino.AsyncInferQueue(openvino.Core().compile_model(path, "CPU", settings))
@@ -68,17 +71,16 @@ def quantised_by_nncf(path, calibration, folder):
     return target
 
 
-def fastest_network(path, calibration, inputs_a_call, folder):
-    """The name of the fastest way to run the file on so many inputs, and that network."""
-    int8, networks = quantised_by_nncf(path, calibration, folder), {}
+def fastest_way(path, calibration, inputs_a_call, folder):
+    """The name of the fastest way to run the file on so many inputs, and a function that opens it in that way."""
+    int8, ways = quantised_by_nncf(path, calibration, folder), {}
     for in_parallel in (False, True) if inputs_a_call > 1 else (False,):
-        way = ", a core for each input" if in_parallel else ""
-        networks[f"ONNX Runtime, fp32{way}"] = on_onnx_runtime(path, in_parallel)
+        cores = ", a core for each input" if in_parallel else ""
+        ways[f"ONNX Runtime, fp32{cores}"] = partial(on_onnx_runtime, path, in_parallel)
         for precision, file in (("floats", path), ("int8", int8)):
-            networks[f"OpenVINO, {precision}{way}"] = on_openvino(file, in_parallel)
-            networks[f"OpenVINO, {precision} without bf16{way}"] = on_openvino(
-                file, in_parallel, INFERENCE_PRECISION_HINT="f32"
-            )
+            by_default = ways[f"OpenVINO, {precision}{cores}"] = partial(on_openvino, file, in_parallel)
+            ways[f"OpenVINO, {precision} without bf16{cores}"] = partial(by_default, INFERENCE_PRECISION_HINT="f32")
+    networks = {name: open_network() for name, open_network in ways.items()}
     seconds = {name: [] for name in networks}
     for _ in range(TRIAL_ROUNDS):
         for name, network in networks.items():
@@ -86,16 +88,40 @@ def fastest_network(path, calibration, inputs_a_call, folder):
             network(calibration[:inputs_a_call])
             seconds[name].append(time.perf_counter() - start)
     best = min(seconds, key=lambda name: np.median(seconds[name]))
-    return best, networks[best]
+    return best, ways[best]
 
 
-class Yolox:
+class _Model:
+    """It is opened in the process that first runs it."""
+
+    def __init__(self, *trial):
+        self.way, self._open_network = fastest_way(*trial)
+
+    @cached_property
+    def _network(self):
+        return self._open_network()
+
+
+class Thermal:
+    """The built-in detector. Only our code reads its maps, so the peers run it just as our Python interface does."""
+
+    way = "as ours"
+
+    @cached_property
+    def _detector(self):
+        return Detector(backend="cpu")
+
+    def __call__(self, frame):
+        return self._detector(frame, "bgr")
+
+
+class Yolox(_Model):
     """YOLOX at 416 x 416, with its makers' preprocessing. Only the rows that show people are decoded."""
 
     SIDE, STRIDES = 416, (8, 16, 32)
 
     def __init__(self, path, frames, folder):
-        self.runtime, self._network = fastest_network(path, list(map(self._input, frames)), 1, folder)
+        super().__init__(path, list(map(self._input, frames)), 1, folder)
         cells = [(x, y, step) for step in self.STRIDES for y, x in np.ndindex(self.SIDE // step, self.SIDE // step)]
         self._cells = np.array(cells)
 
@@ -115,14 +141,14 @@ class Yolox:
         return suppress(Detections(np.hstack([centres - sizes / 2, centres + sizes / 2]), scores[scores >= MIN_SCORE]))
 
 
-class Intel0288:
+class Intel0288(_Model):
     """The smallest of Intel's retail models. `people` are BGR frames with their boxes, to calibrate int8 on."""
 
     DIMENSION, USUAL_BOXES = 256, 6
 
     def __init__(self, path, people, folder):
         crops = [crop for frame, boxes in people for crop in self._inputs(frame, boxes)]
-        self.runtime, self._network = fastest_network(path, crops, self.USUAL_BOXES, folder)
+        super().__init__(path, crops, self.USUAL_BOXES, folder)
 
     def _inputs(self, frame, boxes):
         corners = within_frame(boxes, frame.shape[:2])[1].astype(int)
@@ -171,18 +197,27 @@ def with_roboflow(embed, rate):
     return step
 
 
-def run_pipeline(new_step, detect, video):
-    """Each frame's ids and boxes, as they come."""
+def _run_pipeline(new_step, detect, video, connection):
     step = new_step(cv2.VideoCapture(str(video)).get(cv2.CAP_PROP_FPS))
     for frame in frames_of(video):
         boxes, scores = detect(frame)
         rows, _ = within_frame(boxes, frame.shape[:2])
-        yield step(frame, boxes[rows], scores[rows])
+        connection.send(step(frame, boxes[rows], scores[rows]))
+    connection.send(None)
 
 
-def pipelines(detect, embed):
-    """By name, a function from a video file to its frames' tracks. With `embed` of None, nobody could be named."""
-    steps = {"roboflow BoT-SORT": partial(with_roboflow, embed)}
-    if embed:
-        steps |= {f"BoxMOT {name}": partial(with_boxmot, *how, embed) for name, how in BOXMOT_TRACKERS.items()}
-    return {name: partial(run_pipeline, new_step, detect) for name, new_step in steps.items()}
+def _start_pipeline(*arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "boxmot.trackers.factory", "trackers"])
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_run_pipeline, args=(*arguments, sender), daemon=True)
+    process.start()
+    return Contender(process.pid, iter(receiver.recv, None))
+
+
+def pipelines(detect, embed, video):
+    """By name, a function that starts each pipeline in a process, whose results are a frame's ids and boxes."""
+    steps = {f"BoxMOT {name}": partial(with_boxmot, *how, embed) for name, how in BOXMOT_TRACKERS.items()}
+    steps["roboflow BoT-SORT"] = partial(with_roboflow, embed)
+    steps["The same, with no re-identification"] = partial(with_roboflow, None)
+    return {name: partial(_start_pipeline, new_step, detect, video) for name, new_step in steps.items()}

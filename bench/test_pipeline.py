@@ -20,12 +20,16 @@ import pytest
 
 import reid_fast
 from bench import mot
+from bench.turns import Contender, take_turns
 
 pytest.importorskip("av")
 from bench.footage import LiveCamera, enlarged
 
 YOLOX, INTEL = "yolox_nano_416x416.onnx", "intel-0288.onnx"
-FRAMES, ROUNDS, LIVE_SECONDS, SETTLING_SECONDS = 200, 3, 16, 2
+FRAMES = 200  # of each enlarged clip
+CONTEST_FRAMES = 40
+LIVE_SECONDS, SETTLING_SECONDS = 16, 2
+UNLABELLED = 0.3  # a box that overlaps no label by this much shows someone who has none
 OURS = "**`reid-fast track`**"
 CASES = {  # the clip, and the height to which it is enlarged
     "MOT16-09-1080p": ("mot16_09", 1080),
@@ -39,7 +43,8 @@ CASES = {  # the clip, and the height to which it is enlarged
 class Clip(NamedTuple):
     video: Path
     modality: str
-    truth_of: object  # from a frame's number to its `mot.Truth`
+    truths: list  # a `mot.Truth` for each frame
+    labels_everyone: bool
 
 
 @pytest.fixture
@@ -57,10 +62,14 @@ def open_clip(clips, cache):
         name, height = CASES[case]
         folder = clips / "video" / name
         if height is None:
-            return Clip(folder / "infrared.mp4", "infrared", mot.read_truth(folder / "boxes.txt"))
+            video, truth_of = folder / "infrared.mp4", mot.read_truth(folder / "boxes.txt")
+            return Clip(video, "infrared", [truth_of(frame.number) for frame in reid_fast.read_video(video)], False)
         scale = height / len(next(reid_fast.read_video(folder / "video.mp4")).pixels)
-        video = enlarged(folder / "video.mp4", height, FRAMES, cache)
-        return Clip(video, "visible", mot.read_truth(folder / "gt.txt", scale))
+        video, truth_of = (
+            enlarged(folder / "video.mp4", height, FRAMES, cache),
+            mot.read_truth(folder / "gt.txt", scale),
+        )
+        return Clip(video, "visible", list(map(truth_of, range(1, FRAMES + 1))), True)
 
     return open_case
 
@@ -71,7 +80,7 @@ def options_for(clips, tmp_path):
 
     def options(clip):
         with reid_fast.load("starter") as model, reid_fast.Gallery(tmp_path / "team.db", model) as gallery:
-            vectors = model.embed_boxes(next(reid_fast.read_video(clip.video)), clip.truth_of(1).boxes, clip.modality)
+            vectors = model.embed_boxes(next(reid_fast.read_video(clip.video)), clip.truths[0].boxes, clip.modality)
             for person, vector in enumerate(vectors[vectors.any(axis=1)]):
                 gallery.add(str(person), vector, clip.modality)
         detector = ["--detector", clips / YOLOX] if clip.modality == "visible" else []
@@ -82,16 +91,21 @@ def options_for(clips, tmp_path):
 
 
 def track(*arguments):
-    """The command's lines, as they are printed."""
+    """Starts the command. Its results are its lines."""
     command = [sys.executable, "-m", "reid_fast", "track", "starter", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        yield from process.stdout
-        assert process.wait() == 0, process.stderr.read().decode()
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+    def lines():
+        with process:
+            yield from process.stdout
+            assert process.wait() == 0, process.stderr.read().decode()
+
+    return Contender(process.pid, lines())
 
 
-def clocked(results):
+def clocked(contender):
     """When each result came, and the results."""
-    return zip(*((time.perf_counter(), result) for result in results), strict=True)
+    return zip(*((time.perf_counter(), result) for result in contender.results), strict=True)
 
 
 def ids_and_boxes(line):
@@ -99,52 +113,57 @@ def ids_and_boxes(line):
     return np.array([each["id"] for each in tracks]), np.reshape([each["box"] for each in tracks], (-1, 4))
 
 
-def race(contenders, clip, timer):
-    """For each contender, its frames a second in each round and its HOTA. It is timed from its first frame on."""
-    seconds_a_frame, hota = {name: [] for name in contenders}, {}
-    for _ in range(ROUNDS):
-        for name, run in contenders.items():
-            times, tracks = clocked(run())
-            seconds_a_frame[name].append((times[-1] - times[0]) / (len(times) - 1))
-            tracks = [ids_and_boxes(each) if isinstance(each, bytes) else each for each in tracks]
-            labelled = [number for number in range(1, len(tracks) + 1) if len(clip.truth_of(number).ids)]
-            hota[name] = mot.score_against(list(map(clip.truth_of, labelled)), [tracks[k - 1] for k in labelled])[0]
-    for name, seconds in seconds_a_frame.items():
-        timer.add(name, seconds)
-    return {name: 1 / np.array(seconds) for name, seconds in seconds_a_frame.items()}, hota
+def hota(clip, results):
+    tracks = [ids_and_boxes(result) if isinstance(result, bytes) else result for result in results]
+    if not clip.labels_everyone:
+        for index, (truth, (ids, boxes)) in enumerate(zip(clip.truths, tracks, strict=True)):
+            is_labelled = mot.overlaps(truth.boxes, boxes).max(axis=0, initial=0) >= UNLABELLED
+            tracks[index] = ids[is_labelled], boxes[is_labelled]
+    return mot.score_against(clip.truths, tracks)[0]
 
 
-def spread(values, digits):
-    return f"{np.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+def race(starters, clip, timer):
+    """For each contender, its frames a second and its HOTA."""
+    outcomes = take_turns(starters, len(clip.truths))
+    for name, outcome in outcomes.items():
+        timer.add(name, [seconds / frames for frames, seconds in outcome.turns])
+    return {name: (outcome.frames_a_second, hota(clip, outcome.results)) for name, outcome in outcomes.items()}
+
+
+@pytest.fixture(scope="session")
+def peers_models():
+    """By modality, their detector and their re-identification model, once those have been set up."""
+    return {}
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_against_the_peers(case, clips, cache, open_clip, options_for, timer, record):
+def test_against_the_peers(case, clips, cache, open_clip, options_for, peers_models, timer, record):
     for package in ("boxmot", "trackers", "nncf", "trackeval"):
         pytest.importorskip(package)
     from bench import peer_pipelines as peers
 
-    clip, examples = open_clip(case), open_clip("MOT16-09-1080p")
-    frames = {number: frame for number, frame in enumerate(peers.frames_of(examples.video), 1) if number % 10 == 1}
-    people = [(frame, examples.truth_of(number).boxes) for number, frame in frames.items()]
-    embed = peers.Intel0288(clips / INTEL, people, cache)
-    if clip.modality == "visible":
-        detect = peers.Yolox(clips / YOLOX, frames.values(), cache)
-    else:  # only our code reads this detector's maps, so the peers run it as we do
-        detect = partial(reid_fast.Detector(backend="cpu"), color="bgr")
-    with_a_model = peers.pipelines(detect, embed)
-    without = {f"{name}, no re-identification": run for name, run in peers.pipelines(detect, None).items()}
-    contenders = {OURS: partial(track, clip.video, *options_for(clip))}
-    contenders |= {name: partial(run, clip.video) for name, run in (with_a_model | without).items()}
-    list(contenders[OURS]())  # holds the runtimes' contests
+    if not peers_models:
+        examples = open_clip("MOT16-09-1080p")
+        people = list(zip(peers.frames_of(examples.video), (truth.boxes for truth in examples.truths), strict=True))[
+            ::10
+        ]
+        embed = peers.Intel0288(clips / INTEL, people, cache)
+        detect = peers.Yolox(clips / YOLOX, [frame for frame, _ in people], cache)
+        peers_models |= {"visible": (detect, embed), "infrared": (peers.Thermal(), embed)}
+        record("The peers' runtimes", {"YOLOX-nano": detect.way, "Intel 0288": embed.way})
+    clip = open_clip(case)
+    ours = partial(track, clip.video, *options_for(clip))
+    hold_contests(ours, clip)
+    results = race({OURS: ours} | peers.pipelines(*peers_models[clip.modality], clip.video), clip, timer)
+    for name, (rate, score) in results.items():
+        row = {"Clip and pipeline": f"{case}: {name}", "Frames a second": f"{rate:.1f}", "HOTA": f"{score:.1f}"}
+        record("The whole pipeline", row | {"Ours over it": "" if name == OURS else f"{results[OURS][0] / rate:.2f}"})
 
-    rates, hota = race(contenders, clip, timer)
-    for name in contenders:
-        row = {"Clip and pipeline": f"{case}: {name}", "Frames a second": spread(rates[name], 1)}
-        ratio = "" if name == OURS else spread(rates[OURS] / rates[name], 2)
-        record("The whole pipeline", row | {"HOTA": f"{hota[name]:.1f}", "Ours over it": ratio})
-    runtimes = {"Detector": getattr(detect, "runtime", "as ours"), "Intel 0288": embed.runtime}
-    record("The peers' runtimes", {"Clip": case} | runtimes)
+
+def hold_contests(start, clip):
+    """Among the runtimes, as the first video on a machine does."""
+    seconds = next(frame.time for frame in reid_fast.read_video(clip.video) if frame.number == CONTEST_FRAMES)
+    list(start("--end", seconds).results)
 
 
 @pytest.mark.parametrize("case", ["MOT16-09-1080p", "MOT16-09-4K"])
@@ -152,11 +171,10 @@ def test_every(case, open_clip, options_for, timer, record):
     pytest.importorskip("trackeval")
     clip = open_clip(case)
     options = options_for(clip)
-    contenders = {f"`--every {every}`": partial(track, clip.video, *options, "--every", every) for every in (1, 3, 7)}
-    for run in list(contenders.values())[:2]:  # skipping frames gives the detector other threads, and its own contest
-        list(run())
-    rates, hota = race(contenders, clip, timer)
-    cells = {name: f"{np.median(rates[name]):.1f} / {hota[name]:.1f}" for name in contenders}
+    starters = {f"`--every {every}`": partial(track, clip.video, *options, "--every", every) for every in (1, 3, 7)}
+    hold_contests(starters["`--every 1`"], clip)
+    list(starters["`--every 3`"]().results)  # where frames are skipped, the detector has other threads to choose for
+    cells = {name: f"{rate:.1f} / {score:.1f}" for name, (rate, score) in race(starters, clip, timer).items()}
     record("Skipping frames", {"Clip": case} | cells)
 
 
@@ -164,7 +182,7 @@ def test_every(case, open_clip, options_for, timer, record):
 def test_the_first_frame(case, open_clip, options_for, timer, record):
     clip = open_clip(case)
     options, seconds = options_for(clip), []
-    list(track(clip.video, *options))
+    hold_contests(partial(track, clip.video, *options), clip)
     for _ in range(5):
         start = time.perf_counter()
         times, _ = clocked(track(clip.video, *options, "--end", 0.2))

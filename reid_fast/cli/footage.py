@@ -105,7 +105,7 @@ class Finder:
         modality: "Modality | None",
         color: "Color",
         every: int,
-        video: "Video | None" = None,
+        video: "Video",
     ) -> "Camera":
         from reid_fast.onboard.video.camera import Camera, boxes_from_detector, boxes_from_file, share_cores
         from reid_fast.runtime.onnx_network import backend_for_onnx
@@ -113,7 +113,7 @@ class Finder:
         if self._mot_file:
             return Camera(model, boxes_from_file(self._mot_file), modality, color, every, self._mot_file.frame_number)
         chosen = backend_for_onnx(backend.value)
-        works_ahead = video is not None and video.source.is_on_disk and not chosen.uses_gpu
+        works_ahead = video.source.is_on_disk and not chosen.uses_gpu
         workers, threads = share_cores(every) if works_ahead else (0, None)
         if self._loaded is None:
             self._loaded = reid_fast.Detector(

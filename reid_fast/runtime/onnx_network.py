@@ -4,7 +4,7 @@ import copy
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 UNPADDED_SIZE = "unpadded size"  # a further output, if the network saw only so many of its input's rows and columns
 INPUTS_BEFORE_CONTEST = 8  # on a CPU, where a few photos would not repay the opening of other sessions
-_MIN_VALUES_FOR_EVERY_RUNTIME = 100_000  # in an input; with fewer, int8 is too quick to repay another runtime's start
+_MIN_VALUES_FOR_EVERY_RUNTIME = 30_000  # in an input; with fewer, int8 is too quick to repay another runtime's start
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -53,8 +53,8 @@ def backend_for_onnx(name: BackendName) -> Backend:
 class OnnxNetwork:
     """Runs on the fastest session that finds the same people as the exact one, which a `SessionContest` picks.
 
-    A GPU offers fp16 and int8 sessions. A CPU offers each runtime, bf16, and each of those on the input without its
-    padding. Several threads may run a network on a CPU at once.
+    A GPU offers fp16 and int8 sessions. A CPU offers each runtime and bf16, for the network as it is and for a trimmed
+    form: simplified, and without the input's padding. Several threads may run a network on a CPU at once.
 
     Args:
         model: The network. Its inputs are fixed to the shapes of `example`, in place.
@@ -66,6 +66,9 @@ class OnnxNetwork:
         probes: Inputs that show people. With them, the sessions are compared at once.
         precision: Of `model`, if it has passed a check in fp16, or in int8 on a CPU. A GPU rounds int8 differently,
             so there it has to agree with its own form in fp32 again.
+
+    Attributes:
+        simplify: Set it to a function that takes needless work out of a copy of the graph, for the trimmed form.
     """
 
     def __init__(
@@ -88,6 +91,7 @@ class OnnxNetwork:
         self._subject = "session" if self._backend.uses_gpu else f"on {threads or 'all'} threads"
         if int8:
             self._add_int8(int8)
+        self.simplify: Callable[[onnx.ModelProto], None] | None = None
         self._inputs_seen: Counter[Size | None] = Counter()
         self._contests: dict[Size | None, SessionContest] = {}  # by the size of the input without its padding
         self._lock = threading.Lock()
@@ -141,17 +145,19 @@ class OnnxNetwork:
         return self._winners.get(self._contest_name(unpadded)) is not None
 
     def _new_contest(self, unpadded: Size | None) -> SessionContest:
-        openers = self._openers | (self._unpadded_openers(unpadded) if unpadded else {})
+        openers = self._openers | (self._trimmed_openers(unpadded) if unpadded else {})
         return SessionContest(openers, self._agree, self._winners, self._contest_name(unpadded))
 
-    def _unpadded_openers(self, size: Size) -> dict[str, OpenSession]:
+    def _trimmed_openers(self, size: Size) -> dict[str, OpenSession]:
         model = copy.deepcopy(self._model)
+        if self.simplify:
+            self.simplify(model)
         _fix_input_shapes(model, _cut_to(size, self._example))
         del model.graph.value_info[:]
         for output in model.graph.output:
             output.type.tensor_type.ClearField("shape")
         openers = self._backend.sessions(model, self._threads).openers
-        return {f"unpadded {name}": partial(_Unpadded, opener, size) for name, opener in openers.items()}
+        return {f"trimmed {name}": partial(_Unpadded, opener, size) for name, opener in openers.items()}
 
 
 class _Unpadded(Session):

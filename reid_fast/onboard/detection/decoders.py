@@ -76,13 +76,12 @@ def yolox_rows(outputs: Outputs, graph: Graph) -> Candidates:
     strides = grid_strides(len(table), graph.size)
     if strides is None:
         raise WrongLayoutError
-    decoded = anchors_in_rows(outputs, graph)
-    is_in_pixels = max(np.abs(table[:, :2]).mean(), table[:, 2:4].max()) > _MAX_RAW_VALUE
-    if is_in_pixels:
-        return decoded
-    cells, cell_sizes = _grid(graph.size, strides)
-    centres_and_sizes = np.hstack([cells + table[:, :2], np.exp(table[:, 2:4])]) * cell_sizes
-    return Candidates(_corners(centres_and_sizes), decoded.scores)
+    places, scores = np.asfortranarray(table[:, :4]), _class_scores(table, 5, graph)  # NumPy is slow on short rows
+    is_in_pixels = max(np.abs(places[:, :2]).mean(), places[:, 2:].max()) > _MAX_RAW_VALUE
+    if not is_in_pixels:
+        cells, cell_sizes = _grid(graph.size, strides)
+        places = np.hstack([cells + places[:, :2], np.exp(places[:, 2:])]) * cell_sizes
+    return Candidates(_corners(places), table[:, 4:5] * scores)
 
 
 def final_rows(outputs: Outputs, graph: Graph) -> Candidates:
@@ -189,5 +188,5 @@ def _grid(size: Size, strides: tuple[int, ...]) -> tuple[Array, Array]:
         for y in range(math.ceil(size[0] / stride))
         for x in range(math.ceil(size[1] / stride))
     ]
-    table = np.array(cells, np.float32)
+    table = np.array(cells, np.float32, order="F")
     return table[:, :2], table[:, 2:]

@@ -54,6 +54,9 @@ class ExportedModel:
             self.close()
             raise
 
+        if simplify := self._family.simplify:
+            class_count = max(self.person_classes) + 1
+            self._network.simplify = lambda graph: simplify(graph, class_count)
         preprocessing = self._family.preprocessing
         levels = (np.arange(256)[:, None] - np.array(preprocessing.mean)) / preprocessing.deviation
         self._input_levels = np.ascontiguousarray(levels.T[: self._graph.channels], np.float32)  # channels x 256

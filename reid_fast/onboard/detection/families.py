@@ -8,12 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx
 
 from reid_fast.core.errors import ReidError
 from reid_fast.formats.detector import PERSON_NAMES
 from reid_fast.onboard.detection import decoders
 from reid_fast.onboard.detection.decoders import Candidates, Decoder, Outputs, WrongLayoutError, grid_strides
 from reid_fast.onboard.detection.graph import SIZE_INPUT, Graph
+from reid_fast.onboard.detection.rewrites import simplify_yolox
 
 Shape = tuple[int, ...]
 
@@ -58,11 +60,13 @@ class Family:
             shape of the first output too, and is asked only about files that `decode` can read.
         preprocessing: As in its makers' own predictor.
         decode: Reads its outputs.
+        simplify: Takes needless work out of its graph, in place. It is given how many of the first classes matter.
     """
 
     recognises: Callable[[Graph, Shape], bool]
     preprocessing: Preprocessing
     decode: Decoder
+    simplify: Callable[[onnx.ModelProto, int], None] | None = None
 
 
 def _ultralytics_heads(graph: Graph) -> set[str]:
@@ -133,11 +137,13 @@ FAMILIES = {
         lambda graph, shape: graph.output_names == ("output",),
         Preprocessing(letterbox=True, bgr=True, deviation=(1, 1, 1)),
         decoders.yolox_rows,
+        simplify_yolox,
     ),
     "yolox-legacy": Family(
         _may_be_bytetrack,
         Preprocessing(letterbox=True, mean=_IMAGENET_MEAN, deviation=_IMAGENET_DEVIATION),
         decoders.yolox_rows,
+        simplify_yolox,
     ),
     "rtdetr": Family(
         lambda graph, shape: SIZE_INPUT in graph.input_types,

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import cv2
+import numpy as np
 from numpy.typing import ArrayLike
 
 from reid_fast.core.errors import ReidError
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 Found = tuple[Boxes | None, ArrayLike | None]  # boxes, and their scores if they have any
 Detect = Callable[[int, Pixels], Found]  # takes a frame's number and pixels
+
+_CODEC_CHROMA = 6  # the most by which the channels of a grey pixel differ once it has been stored as colour video
 
 
 def boxes_from_file(file: MotFile) -> Detect:
@@ -156,7 +160,7 @@ class Camera:
         try:
             original = frame.pixels
             self.modality = self._model.modality_of([original], self.modality, "--modality")
-            pixels = to_intensity(original, self.color) if self.modality == "infrared" else original
+            pixels = _as_infrared(original, self.color) if self.modality == "infrared" else original
         except ReidError as error:
             return _Examined(original, error=error)
         began = time.perf_counter()
@@ -177,3 +181,9 @@ class Camera:
             self.original = examined.original
         if examined.pixels is not None:
             self.pixels = examined.pixels
+
+
+def _as_infrared(frame: Pixels, color: Color) -> Pixels:
+    """With one channel unless it is tinted, which spares every later step two thirds of its work."""
+    is_grey_in_colour = frame.ndim == 3 and np.ptp(frame[::16, ::16], axis=2).max() <= _CODEC_CHROMA
+    return cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) if is_grey_in_colour else to_intensity(frame, color)
