@@ -110,7 +110,7 @@ class Association:
 
         Args:
             observations: The boxes.
-            embed: Gives the descriptors of the boxes in these rows. It is called at most once.
+            embed: Gives the descriptors of the boxes in these rows. No row is asked for twice.
         """
         if not len(observations.boxes):
             self._mark_lost(np.empty(0, np.intp))
@@ -119,21 +119,8 @@ class Association:
         measurements = measure(observations)
         candidates = np.flatnonzero(lifecycle.is_carried(self._tracks, self._time, self._settings))
         motion = self._motion.evidence(candidates, measurements)
-        allowed = observations.strong | (motion >= _WEAK_BOX_GATE)
-
-        wanted = np.flatnonzero(observations.strong | allowed.any(axis=0))
-        vectors = np.zeros((len(observations.boxes), self._appearance.whiten.dimension), np.float32)
-        vectors[wanted] = self._appearance.whiten(embed(wanted))
         self._appearance.centre_on(lifecycle.has_id(self._tracks))
-        similarities = self._appearance.similarities(candidates, vectors)
-        certain_tracks, certain_rows = self._certain_pairs(candidates, motion, observations)
-        self._appearance.learn_similarity(similarities[certain_tracks, certain_rows])
-        gaps = self._time - self._tracks["last_seen"][candidates]
-        appearance = self._appearance.evidence(candidates, similarities, observations, gaps)
-
-        prior = _prior_evidence(self._tracks[candidates], observations, self._boxes_time)
-        looks = self._settings.appearance_weight * np.minimum(appearance, _MOST_APPEARANCE)
-        pairs = _best_pairs(allowed * (prior + motion + looks))
+        pairs, vectors, appearance = self._assign(candidates, motion, observations, embed)
         tracks, rows = candidates[pairs[0]], pairs[1]
         continuous = np.zeros(len(observations.boxes), bool)
         continuous[rows] = lifecycle.is_unbroken(self._tracks[tracks], self._time) & (appearance[pairs] > _CONTRADICTED)
@@ -169,6 +156,39 @@ class Association:
         self._boxes_time = self._time
         reported = ids > 0
         return Links(ids[reported], rows[reported], estimates[reported], continuous[rows[reported]], merged)
+
+    def _assign(
+        self, candidates: Indices, motion: Floats, observations: Observations, embed: Callable[[Indices], Vectors]
+    ) -> tuple[tuple[Indices, Indices], Vectors, Floats]:
+        """The best pairs of candidates and boxes, the boxes' whitened vectors, and the evidence from appearance.
+
+        Embedding is the costly step, and most weak boxes lose to a better box whatever they look like. So a weak box is
+        taken to look just like every track until that would win it one, and is embedded only then. The pairs are those
+        that embedding every box would give.
+        """
+        allowed = observations.strong | (motion >= _WEAK_BOX_GATE)
+        without_looks = _prior_evidence(self._tracks[candidates], observations, self._boxes_time) + motion
+        gaps = self._time - self._tracks["last_seen"][candidates]
+        vectors = np.zeros((len(observations.boxes), self._appearance.whiten.dimension), np.float32)
+        is_embedded = np.zeros(len(vectors), bool)
+        appearance = np.zeros(motion.shape)
+
+        def best_pairs() -> tuple[Indices, Indices]:
+            looks = np.where(is_embedded, np.minimum(appearance, _MOST_APPEARANCE), _MOST_APPEARANCE)
+            return _best_pairs(allowed * (without_looks + self._settings.appearance_weight * looks))
+
+        pairs = best_pairs()
+        wanted = np.union1d(np.flatnonzero(observations.strong), pairs[1])
+        while len(wanted):
+            vectors[wanted] = self._appearance.whiten(embed(wanted))
+            similarities = self._appearance.similarities(candidates, vectors)
+            if not is_embedded.any():  # the first round has every clear box
+                self._appearance.learn_similarity(similarities[self._certain_pairs(candidates, motion, observations)])
+            is_embedded[wanted] = True
+            appearance = self._appearance.evidence(candidates, similarities, observations, gaps)
+            pairs = best_pairs()
+            wanted = pairs[1][~is_embedded[pairs[1]]]
+        return pairs, vectors, appearance
 
     def _certain_pairs(
         self, candidates: Indices, motion: Floats, observations: Observations
