@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import pytest
 import torch
 
@@ -186,6 +187,22 @@ def test_a_bundle_s_shortcut_stays_in_floats_only_beside_a_layer_that_was_left_o
     assert sums
     for main, shortcut in sums:
         assert shortcut.op_type != "Conv" or {main.name, shortcut.name} & set(left_out)
+
+
+def test_rounding_keeps_each_filter_s_sum_and_moves_no_weight_by_a_whole_step():
+    weight = np.random.default_rng(0).normal(0, 20, (6, 5, 3, 3)).astype(np.float32)
+    rounded = int8._rounded(weight)
+    assert (rounded == np.rint(rounded)).all()
+    assert np.abs(rounded - weight).max() < 1
+    assert np.abs((rounded - weight).sum(axis=(2, 3))).max() <= 0.5 + 1e-4
+
+
+def test_edge_s_stem_is_in_int8_on_a_cpu(made):
+    bundle = Bundle.open(made.bundle("edge", "int8"))
+    graph = gs.import_onnx(onnx.load(bundle.file(bundle.graphs[0].cpu_file)))
+    stem = next(node for node in graph.nodes if node.op == "Conv")
+    assert [stem.i(0).op, stem.i(1).op, stem.o().o().op] == ["DequantizeLinear", "DequantizeLinear", "QuantizeLinear"]
+    assert "Sub" not in {node.op for node in graph.nodes}
 
 
 def test_a_sensitive_layer_is_found_and_left_in_floating_point(made, tmp_path, monkeypatch):

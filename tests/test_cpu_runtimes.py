@@ -10,7 +10,7 @@ import pytest
 import reid_fast
 from reid_fast.formats.bundle import Bundle
 from reid_fast.runtime.backends.cpu import backend as cpu
-from reid_fast.runtime.backends.cpu import onnx_runtime, processor
+from reid_fast.runtime.backends.cpu import compiled_models, onnx_runtime, processor
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import require_parity, stored_probes
@@ -22,14 +22,61 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason
 @each_network
 @pytest.mark.parametrize("name", cpu.RUNTIMES)
 def test_each_runtime_passes_parity_in_int8_whatever_the_batch(made, network, name):
-    if name != cpu.ONNX_RUNTIME and not processor.has_vnni():
-        pytest.skip("OpenVINO's int8 sums saturate without VNNI")
+    if name == cpu.OPENVINO_BF16 and not processor.has_bf16():
+        pytest.skip("needs a processor with bf16")
     bundle = Bundle.open(made.bundle(network, "int8"))
     engine = Engine(bundle, name, lambda graph: cpu.RUNTIMES[name](bundle, graph), verify=False)
     assert all(check.passed for check in require_parity(engine, stored_probes(bundle), "int8"))
     probes = stored_probes(bundle)["generated"]
     alone = np.concatenate([engine.embed_pixels(one.images, one.modality) for one in probes.batches(1)])
     np.testing.assert_allclose(engine.embed_pixels(probes.images, probes.modality), alone, atol=2e-3)
+
+
+WITHOUT_VNNI = """
+import sys, numpy, onnx_graphsurgeon as gs
+from reid_fast.export import int8
+from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
+from reid_fast.runtime.backends.cpu.openvino import OpenVinoSession
+
+for op, shape, weight_shape in [
+    ("Conv", (1, 32, 8, 8), (32, 32, 3, 3)), ("Conv", (1, 5, 8, 8), (32, 5, 3, 3)), ("MatMul", (1, 8, 32), (32, 32)),
+]:
+    weight = gs.Constant("w", numpy.random.default_rng(0).uniform(0.5, 1, weight_shape).astype("f4"))
+    x, y, z = gs.Variable("x", "f4", shape), gs.Variable("y", "f4"), gs.Variable("z", "f4", [None] * len(shape))
+    nodes = [gs.Node(op, "body/product", {}, [x, weight], [y]), gs.Node("Neg", "body/end", {}, [y], [z])]
+    graph = gs.Graph(nodes, [x], [z], opset=19)
+    int8.quantise_for_cpu(graph, {"x": (0, 1), "y": (0, 300)}, ())
+    model, white = gs.export_onnx(graph, ir_version=10), {"x": numpy.ones(shape, "f4")}
+    expected = OnnxRuntimeSession(model, optimize=False).run(white)["z"]
+    print(abs(OpenVinoSession(model.SerializeToString(), "f32", [1], 1).run(white)["z"] / expected - 1).max())
+"""
+
+
+def test_the_largest_sums_do_not_saturate_without_vnni():
+    result = python("-c", WITHOUT_VNNI, ONEDNN_MAX_CPU_ISA="AVX2")
+    assert [float(error) < 0.04 for error in result.stdout.split()] == [True] * 3, (result.stdout, result.stderr)
+
+
+def test_a_damaged_compiled_model_is_replaced_and_old_ones_make_room(bundles, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    bundle = Bundle.open(bundles["fp32"])
+    probes = stored_probes(bundle)["generated"]
+
+    def embed(threads=1):
+        return cpu.RUNTIMES[cpu.OPENVINO](bundle, bundle.graphs[0], threads, True).run(probes.images, probes.modality)
+
+    monkeypatch.setattr(cpu, "_BATCH_SIZES_OF_A_SMALL_GRAPH", [1])
+    compiled = embed()
+    (stored,) = tmp_path.rglob("*.blob")
+    written, size = stored.stat().st_mtime_ns, stored.stat().st_size
+    np.testing.assert_array_equal(embed(), compiled)
+    assert stored.stat().st_mtime_ns == written
+    stored.write_bytes(stored.read_bytes()[: size // 2])
+    np.testing.assert_array_equal(embed(), compiled)
+    assert stored.stat().st_size > size // 2
+    monkeypatch.setattr(compiled_models, "_MAX_BYTES", 1.5 * size)
+    embed(threads=2)
+    assert [path != stored for path in tmp_path.rglob("*.blob")] == [True]
 
 
 class Negated(onnx_runtime.OnnxRuntimeSession):

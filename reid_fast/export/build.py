@@ -30,7 +30,7 @@ from reid_fast.formats import bundle as bundles
 from reid_fast.formats.bundle import Bundle, File, Manifest, Precision, check_bundle_folder
 from reid_fast.formats.calibration import DEFAULT_RATE
 from reid_fast.formats.imported import ImportedConfig
-from reid_fast.formats.networks import ModelConfig
+from reid_fast.formats.networks import EdgeConfig, ModelConfig
 from reid_fast.formats.run import Run
 from reid_fast.kernels.aot import compiled_kernels
 from reid_fast.models.trained import Reference, Trained
@@ -183,7 +183,8 @@ def _write(folder: Path, source: _Source, dataset: Dataset | None, options: Opti
     range_probes = [probe_sets["generated"]]
     if dataset:
         range_probes.append(calibration_probes(reference, dataset) if precision == "int8" else probe_sets["data set"])
-    writer = GraphWriter(folder, precision, range_probes, skips_narrow_layers=is_imported)
+    is_edge = isinstance(source.config, EdgeConfig)  # in the larger networks, the stem is a small share of the time
+    writer = GraphWriter(folder, precision, range_probes, skips_narrow_layers=is_imported, quantises_stem=is_edge)
 
     graphs, max_batch = [], options.max_batch
     for name, modalities, converted in source.graphs(probe_sets["generated"], precision):

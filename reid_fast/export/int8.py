@@ -20,6 +20,7 @@ from reid_fast.runtime.parity import Probes
 
 # What the quantised activations may take off the mean cosine. Parity allows more, but mAP starts to move.
 BUDGET = 0.0005
+_STEPS = 126  # on each side of zero. Rounding may add one to each weight of a pair, and 128 is a pair's limit
 _SWITCHES = "switches"
 _MIN_PRODUCTS_PER_VALUE = 32  # as in a 1x1 convolution from 64 channels to 64, the narrowest of a ResNet-50
 
@@ -42,8 +43,8 @@ class Rewriter:
         small = self.add("QuantizeLinear", f"{name}/Q", [x, np.float32(scale), zero], zero.dtype)
         return self.add("DequantizeLinear", f"{name}/DQ", [small, np.float32(scale), zero])
 
-    def dequantised_weight(self, node: gs.Node) -> gs.Tensor:
-        values, scales, axis = _int8_weight(node)
+    def dequantised_weight(self, node: gs.Node, for_cpu: bool = False) -> gs.Tensor:
+        values, scales, axis = _int8_weight(node, for_cpu)
         zeros = np.zeros(len(scales), np.int8)
         return self.add("DequantizeLinear", f"{node.name}/weight", [values, scales, zeros], axis=axis)
 
@@ -58,13 +59,40 @@ def _fp16_exact(scales: Any) -> NDArray[np.float32]:
     return np.nextafter(halves, np.float16(np.inf)).astype(np.float32)
 
 
-def _int8_weight(node: gs.Node) -> tuple[NDArray[np.int8], NDArray[np.float32], int]:
+def _int8_weight(node: gs.Node, for_cpu: bool = False) -> tuple[NDArray[np.int8], NDArray[np.float32], int]:
     """Symmetric, with a scale per output channel."""
     weight, axis = node.inputs[1].values, 0 if node.op == "Conv" else 1
-    scales = _fp16_exact(
-        np.abs(weight).max(axis=tuple(a for a in range(weight.ndim) if a != axis), keepdims=True) / 127
-    )
-    return np.rint(weight / scales).astype(np.int8), scales.ravel(), axis
+    sizes = _sizes_of_pairs(weight, input_axis=1 - axis) if for_cpu else np.abs(weight)
+    scales = _fp16_exact(sizes.max(axis=tuple(a for a in range(weight.ndim) if a != axis), keepdims=True) / _STEPS)
+    return _rounded(weight / scales).astype(np.int8), scales.ravel(), axis
+
+
+def _rounded(weight: NDArray[np.float32]) -> NDArray[np.float32]:
+    """To whole numbers, so that each filter keeps its sum (SQuant, Guo et al., 2022).
+
+    Neighbouring pixels are alike, so a filter's rounding errors add up. Those that were nearest to being rounded the
+    other way are turned round until the errors cancel.
+    """
+    if weight.ndim < 4:
+        return np.rint(weight)
+    filters = weight.reshape(*weight.shape[:2], -1)
+    errors = filters - np.rint(filters)
+    missing = np.rint(errors.sum(axis=2, keepdims=True))
+    rank = np.argsort(np.argsort(-errors * np.sign(missing), axis=2), axis=2)
+    return (np.rint(filters) + np.sign(missing) * (rank < np.abs(missing))).reshape(weight.shape)
+
+
+def _sizes_of_pairs(weight: NDArray[np.float32], input_axis: int) -> NDArray[np.float32]:
+    """The most that the weights of two neighbouring input channels can add up to, for inputs from 0 to 1.
+
+    Without VNNI, an x86 processor adds each such pair of products in 16 bits, which saturate. They cannot if the
+    pair's size is at most 128, as 255 x 128 fits. That costs far less precision than weights of 7 bits would.
+    """
+    channels, is_depthwise = weight.shape[input_axis], weight.shape[input_axis] == 1
+    if channels % 2:  # a pair may then span two positions of the filter. A depthwise one is summed in 32 bits
+        return np.abs(weight) * (1 if is_depthwise else 2)
+    first, second = (weight.take(range(start, channels, 2), input_axis) for start in (0, 1))
+    return np.maximum.reduce([np.abs(first), np.abs(second), np.abs(first + second)])
 
 
 def _span(ranges: Ranges, tensor: gs.Tensor) -> tuple[float, float]:
@@ -83,7 +111,7 @@ def _unsigned_scale(ranges: Ranges, tensor: gs.Tensor) -> float:
 
 
 def find_layers(graph: gs.Graph) -> dict[str, list[gs.Node]]:
-    """By their input's name. The first convolution and the head are small, and always stay in floating point."""
+    """By their input's name. The head is small and stays in floating point, and the stem has rules of its own."""
     layers: dict[str, list[gs.Node]] = {}
     for node in graph.nodes:
         has_weight = node.op in ("Conv", "MatMul") and isinstance(node.inputs[1], gs.Constant)
@@ -218,7 +246,7 @@ def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]
     for name, nodes in find_layers(graph).items():
         for node in nodes if name not in sensitive else ():
             x, output = node.inputs[0], node.outputs[0]
-            node.inputs[1] = rewriter.dequantised_weight(node)
+            node.inputs[1] = rewriter.dequantised_weight(node, for_cpu=True)
             if node.op == "MatMul":
                 activations[name] = node, x, nodes
                 continue
@@ -226,6 +254,11 @@ def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]
                 output = output.outputs[0].outputs[0]
             activations |= {t.name: (node, t, list(t.outputs)) for t in (x, output) if t.name not in sensitive}
     for node, x, readers in activations.values():
-        scale, low = _unsigned_scale(ranges, x), _span(ranges, x)[0]
-        replace_input(x, rewriter.round_trip(node, x, scale, np.uint8(round(-low / scale))), readers)
+        quantise_unsigned(rewriter, node, x, ranges, readers)
     graph.cleanup().toposort()
+
+
+def quantise_unsigned(rewriter: Rewriter, node: gs.Node, x: gs.Tensor, ranges: Ranges, readers: list[gs.Node]) -> None:
+    """Make `readers` read the activation `x` of `node`'s stage through uint8, over its whole range."""
+    scale, low = _unsigned_scale(ranges, x), _span(ranges, x)[0]
+    replace_input(x, rewriter.round_trip(node, x, scale, np.uint8(round(-low / scale))), readers)

@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 
 from reid_fast.core.types import Modality
 from reid_fast.export import fp16, int8
+from reid_fast.export.int8_stem import quantise_stem
 from reid_fast.export.ranges import Ranges, measure_ranges
 from reid_fast.export.trace import to_model
 from reid_fast.formats.bundle import Graph, Precision
@@ -26,6 +27,7 @@ class GraphWriter:
     precision: Precision
     range_probes: list[Probes]  # for int8, the last are the training images that calibrate it
     skips_narrow_layers: bool = False  # in int8; see `int8.find_narrow`
+    quantises_stem: bool = False  # in int8 on a CPU
 
     def write(self, graph: gs.Graph, name: str, modalities: tuple[Modality, ...]) -> Graph:
         """`graph` is in fp32, and stays as it is."""
@@ -64,6 +66,8 @@ class GraphWriter:
         )
         for_cpu = graph.copy()
         int8.quantise_for_cpu(for_cpu, ranges, float_on_cpu)
+        if self.quantises_stem:
+            quantise_stem(for_cpu, ranges)
         onnx.save(to_model(for_cpu), self.folder / cpu_file)
         int8.quantise_for_tensorrt(graph, ranges, float_on_gpu)
         return [node.name for key, nodes in layers.items() if key in float_on_gpu for node in nodes]

@@ -16,6 +16,8 @@ from reid_fast.models.network import Features, Network, ParameterGroups
 from reid_fast.models.pretrained import create_resnet, resnet_blocks
 from reid_fast.models.stripes import StripeProjections, check_stripes, pool_stripes
 
+_GREY = 115  # the mean of all three channels. With one for all, an int8 stem can read a picture's bytes as they are
+
 
 class Edge(Network):
     """One set of weights for both modalities. `registry.create_network` describes the arguments."""
@@ -30,6 +32,7 @@ class Edge(Network):
         stride = 8 if config.stages == 2 else 16  # of the last map, in input pixels
         check_stripes(config.stripes, math.ceil(config.height / stride))
         self.config = config
+        self.mean.fill_(_GREY)
         self.dimension = config.stripes * config.stripe_width
         self.backbone = create_resnet(config.backbone, 1, pretrained)
         for stage in range(self._last_stage + 1, 5):
