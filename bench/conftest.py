@@ -13,6 +13,7 @@ import pytest
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from bench import tables
+from bench.inputs import given_folder
 from bench.sharing import SharedMachine, tuning_in_turn
 from bench.subject import Subject
 from bench.timing import Timer
@@ -79,9 +80,7 @@ def timer(benchmark):
 @pytest.fixture
 def clips(request):
     """The folder of real clips that docs/benchmarks.md describes."""
-    if not request.config.getoption("reid_clips"):
-        pytest.skip("needs --clips")
-    return Path(request.config.getoption("reid_clips"))
+    return given_folder(request, "clips")
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from reid_fast import TrackerSettings
+from reid_fast.core.geometry import ious
 from reid_fast.onboard.tracking.appearance import drawn_figures
 from reid_fast.onboard.tracking.association import Association
 from reid_fast.onboard.tracking.camera import CameraMotion
@@ -44,13 +45,6 @@ class Shot(NamedTuple):
     def only(self, rows):
         vectors = {name: values[rows] for name, values in self.vectors.items()}
         return self._replace(boxes=self.boxes[rows], scores=self.scores[rows], ids=self.ids[rows], vectors=vectors)
-
-
-def overlaps(a, b):
-    """Intersection over union, of every box in `a` with every box in `b`."""
-    sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
-    shared = sides.clip(0).prod(axis=2)
-    return shared / ((a[:, 2:] - a[:, :2]).prod(axis=1)[:, None] + (b[:, 2:] - b[:, :2]).prod(axis=1) - shared)
 
 
 def _read_table(path):
@@ -159,7 +153,7 @@ def score_against(truths, tracks, same_person=None):
 
     true_ids, ids, similarities = [], [], []
     for truth, (track_ids, boxes) in zip(truths, tracks, strict=True):
-        similarity = overlaps(truth.boxes, boxes)
+        similarity = ious(truth.boxes, boxes)
         # As in TrackEval's MotChallenge2DBox, a box that is matched to a distractor is taken out.
         close = np.where(similarity >= 0.5, similarity, 0)
         rows, columns = linear_sum_assignment(close, maximize=True)

@@ -22,7 +22,9 @@ import torch
 
 import reid_fast
 from bench import mot
-from bench.test_tracking import PETS_PEOPLE, WAYS, YOLOX, figures_of
+from bench.inputs import PETS_PEOPLE, YOLOX, given_folder
+from bench.test_tracking import WAYS, figures_of
+from reid_fast.core.geometry import ious
 from reid_fast.core.types import MODALITIES
 from reid_fast.data.dataset import Sample, identities_of
 from reid_fast.data.layouts import read_dataset
@@ -63,7 +65,7 @@ def recognition(shots, model, same_person):
     """The mAP with which a true person's detected box finds their others, at least two seconds away."""
     samples, vectors = [], []
     for shot in shots:
-        overlaps = mot.overlaps(shot.truth.boxes[shot.truth.counted], shot.boxes) * (shot.scores >= 0.5)
+        overlaps = ious(shot.truth.boxes[shot.truth.counted], shot.boxes) * (shot.scores >= 0.5)
         for person, own in zip(shot.truth.ids[shot.truth.counted], overlaps, strict=True):
             if own.max(initial=0) >= 0.5:
                 name = str(int(same_person.get(person, person)))
@@ -105,9 +107,7 @@ def test_tracking_after_learning_the_first_halves(clips, tmp_path, record):
 @pytest.fixture(scope="module")
 def folds(request, tmp_path_factory, record):
     """For each clip that can be scored from thermal to visible, the harvest with that clip as its test split."""
-    pairs, models = (request.config.getoption(name) for name in ("reid_pairs", "reid_models"))
-    if not (pairs and models):
-        pytest.skip("needs --pairs and --models")
+    pairs, models = given_folder(request, "pairs"), given_folder(request, "models")
     whole = tmp_path_factory.mktemp("m3svd") / "harvest"
     visible, infrared = ([Path(pairs, modality, f"{clip}.mp4") for clip in PAIRS] for modality in MODALITIES)
     finding = "--detector", Path(models, YOLOX), "--every", 3

@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 import reid_fast
+from bench.inputs import given_folder
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.preprocess import preprocess_batch
 from reid_fast.evaluation.protocols import evaluate, samples_of, score
@@ -88,9 +89,7 @@ class Stock:
 
 @pytest.fixture(scope="module")
 def data(request):
-    if not (request.config.getoption("reid_models") and request.config.getoption("reid_data")):
-        pytest.skip("needs --models and --data")
-    return Path(request.config.getoption("reid_data"))
+    return given_folder(request, "data")
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +98,7 @@ def built(request, data, tmp_path_factory):
 
     @cache
     def build(name):
-        file = Path(request.config.getoption("reid_models")) / f"{name}.onnx"
+        file = given_folder(request, "models") / f"{name}.onnx"
         if not file.is_file():
             pytest.skip(f"needs {file}")
         folder, imported = tmp_path_factory.mktemp(name), ImportOptions(PRESETS[MODELS[name]])

@@ -17,7 +17,8 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 import reid_fast
-from bench.mot import overlaps
+from bench.inputs import PETS_PEOPLE
+from reid_fast.core.geometry import ious
 from reid_fast.data.frames import clip_boxes
 from reid_fast.data.layouts import read_dataset
 from reid_fast.embedder import Embedder
@@ -30,8 +31,6 @@ from tests.doubles import ColourModel
 RATE, ENROLLED, PICTURES, DRAWS = 0.01, 3, 4, 8
 MIN_HEIGHT = 48  # pixels: a lower box is not clear, and calibrations made here name none
 STILL = np.eye(2, 3)
-# PETS09's ground truth gives a new number to someone who returns. These are model-labelled as the same person.
-PETS_RETURNS = {19: 1, 13: 2, 11: 3, 12: 4, 9: 5, 10: 6, 14: 8, 15: 8, 18: 8}
 NOBODY = -2  # the person of a detection that fits no true box: its name counts neither way
 CLIPS = {  # the video, its true boxes, its frames a second and its modality
     "mot16_09": ("mot16_09/video.mp4", "mot16_09/gt.txt", 30, "visible"),
@@ -73,7 +72,7 @@ def read_clip(folder, name, model):
             widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
             clear = (heights >= MIN_HEIGHT) & (5 * widths > heights) & (covered(boxes) <= 0.15)
             clear &= own[:, 8] >= 0.7 if name.startswith("mot16") else True
-            people = np.array([PETS_RETURNS.get(k, k) if name == "pets09" else k for k in own[:, 1].astype(int)])
+            people = np.array([PETS_PEOPLE.get(k, k) if name == "pets09" else k for k in own[:, 1].astype(int)])
             if detections is not None:
                 true_boxes, visibilities = boxes, own[:, 8]
                 own, boxes = in_frame(detections, number, pixels)
@@ -103,7 +102,7 @@ def in_frame(table, number, pixels):
 
 def matched_rows(boxes, true_boxes, visibilities):
     """For each box, the true one that it overlaps by a half or more, or -1. Of two, it shows the more visible."""
-    overlap, rows = overlaps(boxes, true_boxes), np.full(len(boxes), -1)
+    overlap, rows = ious(boxes, true_boxes), np.full(len(boxes), -1)
     found, true = linear_sum_assignment((overlap >= 0.5) * overlap * (visibilities + 0.01), maximize=True)
     rows[found] = np.where(overlap[found, true] >= 0.5, true, -1)
     return rows

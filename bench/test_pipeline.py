@@ -20,12 +20,14 @@ import pytest
 
 import reid_fast
 from bench import mot
+from bench.inputs import YOLOX
 from bench.turns import Contender, take_turns
+from reid_fast.core.geometry import ious
 
 pytest.importorskip("av")
 from bench.footage import LiveCamera, enlarged
 
-YOLOX, INTEL = "yolox_nano_416x416.onnx", "intel-0288.onnx"
+INTEL = "intel-0288.onnx"
 FRAMES = 200  # of each enlarged clip
 CONTEST_FRAMES = 40
 LIVE_SECONDS, SETTLING_SECONDS = 16, 2
@@ -117,7 +119,7 @@ def hota(clip, results):
     tracks = [ids_and_boxes(result) if isinstance(result, bytes) else result for result in results]
     if not clip.labels_everyone:
         for index, (truth, (ids, boxes)) in enumerate(zip(clip.truths, tracks, strict=True)):
-            is_labelled = mot.overlaps(truth.boxes, boxes).max(axis=0, initial=0) >= UNLABELLED
+            is_labelled = ious(truth.boxes, boxes).max(axis=0, initial=0) >= UNLABELLED
             tracks[index] = ids[is_labelled], boxes[is_labelled]
     return mot.score_against(clip.truths, tracks)[0]
 

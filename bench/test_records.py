@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import reid_fast
+from bench.inputs import PETS_PEOPLE
 from bench.test_interfaces import reid_fast_command
-from bench.test_tracking import PETS_PEOPLE
 from reid_fast.core.geometry import ious
 from reid_fast.core.types import MODALITIES
 from reid_fast.formats.record import DATABASE, PAGE

@@ -4,13 +4,13 @@ pytest bench/test_thermal.py --benchmark --frames SET --clips CLIPS --models MOD
 """
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
+from bench.inputs import YOLOX, given_folder
 from reid_fast import Detector
 from reid_fast.data.labelled_frames import read_labelled_frames
 from reid_fast.data.preprocess import decode
@@ -20,7 +20,6 @@ from reid_fast.formats.thermal import ONNX_FILE, SHIPPED
 from reid_fast.runtime.int8 import without_quantisation
 
 SCORE = 0.5  # from which `track` starts a track
-YOLOX = "yolox_nano_416x416.onnx"
 HEIGHTS = {"under 12": (0, 12), "12 to 23": (12, 24), "24 to 63": (24, 64), "64 to 191": (64, 192), "more": (192, 1e9)}
 # The people in the 16-bit pictures (model-labelled).
 SIXTEEN_BITS = {
@@ -30,16 +29,10 @@ SIXTEEN_BITS = {
 }
 
 
-def folder(request, option):
-    if not request.config.getoption(f"reid_{option}"):
-        pytest.skip(f"needs --{option}")
-    return Path(request.config.getoption(f"reid_{option}"))
-
-
 @pytest.fixture(params=["hit_uav", "m3svd"])
 def source(request):
     """A data set's name, and its test frames."""
-    return request.param, read_labelled_frames(folder(request, "frames") / request.param).test
+    return request.param, read_labelled_frames(given_folder(request, "frames") / request.param).test
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +49,7 @@ def test_accuracy(source, detect, request, tmp_path, record):
         "built-in, wrong polarity": lambda picture: detect(255 - picture),
     }
     if request.config.getoption("reid_models"):
-        contenders["YOLOX-nano"] = Detector(folder(request, "models") / YOLOX, "cpu", threads=1)
+        contenders["YOLOX-nano"] = Detector(given_folder(request, "models") / YOLOX, "cpu", threads=1)
     results = {label: score_detector(contender, frames) for label, contender in contenders.items()}
     for label, metrics in results.items():
         row = {"Detector": f"{name}: {label}", "Frames": len(frames), "People": metrics.people}
@@ -97,7 +90,7 @@ def test_time_beside_yolox_nano(threads, clips, request, timer, record):
     assert frame.shape[:2] == (512, 640)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    yolox = folder(request, "models") / YOLOX
+    yolox = given_folder(request, "models") / YOLOX
 
     def on_stock_runtime(path, *arrays):
         open_session = partial(onnxruntime.InferenceSession, path, options, ["CPUExecutionProvider"])

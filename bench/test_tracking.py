@@ -13,7 +13,9 @@ import pytest
 
 import reid_fast
 from bench import mot
+from bench.inputs import PETS_PEOPLE, YOLOX
 from bench.peer_trackers import IntelModel, installed_peers
+from reid_fast.core.geometry import ious
 from reid_fast.data.preprocess import decode
 from reid_fast.onboard.detection.detector import Detector
 from reid_fast.onboard.detection.mot import MotFile
@@ -27,9 +29,7 @@ WAYS = {
     "`Tracker`": {},
     "`track --memory 5`": {"report_hidden": True, "memory": 5},
 }
-INTEL, YOLOX = "intel-0288", "yolox_nano_416x416.onnx"
-# PETS09's ground truth renames people who leave and return. These ids show one person each (model-labelled).
-PETS_PEOPLE = {19: 1, 13: 2, 11: 3, 12: 4, 9: 5, 10: 6, 14: 8, 15: 8, 18: 8}
+INTEL = "intel-0288"
 
 
 @pytest.fixture
@@ -214,7 +214,7 @@ def test_small_people_from_a_drone(clips, tmp_path, record):
         find, start = Detector(tmp_path / "detr.onnx", "cpu", tiles), time.perf_counter()
         found = [boxes[scores >= 0.5] for boxes, scores in map(find, frames)]
         seconds = (time.perf_counter() - start) / len(frames)
-        overlaps = [mot.overlaps(truth(number).boxes, boxes) for number, boxes in enumerate(found, 1)]
+        overlaps = [ious(truth(number).boxes, boxes) for number, boxes in enumerate(found, 1)]
         best = np.concatenate([each.max(axis=1, initial=0) for each in overlaps])
         row = {"Tiles": tiles, **{f"Recall at IoU {least}": f"{np.mean(best >= least):.0%}" for least in (0.5, 0.25)}}
         false = sum(int((each.max(axis=0, initial=0) < 0.25).sum()) for each in overlaps)

@@ -7,15 +7,14 @@ No threshold was chosen on these clips, and neither `starter` nor the thermal de
 
 import itertools
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import reid_fast
 from bench import m3svd
+from bench.inputs import YOLOX, given_folder
 from bench.m3svd import Scene
-from bench.test_thermal import YOLOX, folder
 
 SCENES = [
     Scene("0111_1716", "ab", first=1, fade=55, back=125, last=151, side=-1),
@@ -34,7 +33,7 @@ FOUND_WITHIN = 1.0  # seconds
 
 @pytest.fixture(scope="module")
 def pairs(request):
-    return Path(folder(request, "pairs"))
+    return given_folder(request, "pairs")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +45,7 @@ def model():
 def detect(request):
     """Each picture goes through its detector once."""
     detectors = {
-        "visible": reid_fast.Detector(folder(request, "models") / YOLOX, threads=1),
+        "visible": reid_fast.Detector(given_folder(request, "models") / YOLOX, threads=1),
         "infrared": reid_fast.Detector(threads=1),
     }
     found = {}

@@ -2,8 +2,10 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -16,6 +18,7 @@ from reid_fast.models.registry import create_network
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.toml"
 RECIPES = {"hff": TINY, **{name: ROOT / "tests" / f"tiny_{name}.toml" for name in ("tfcnet", "edge")}}
+STORED_BUNDLES = ROOT / "tests" / "stored" / "bundles"
 SHARED = ROOT.parent / "shared" / "data"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -43,6 +46,22 @@ def lively_network(*overrides, network="hff"):
     return network.eval()
 
 
+def batch(size, count=4):
+    generator = torch.Generator().manual_seed(1)
+    return torch.randint(256, (count, *size, 3), dtype=torch.uint8, generator=generator), torch.arange(count) % 2
+
+
+def planar(images):
+    return images.permute(0, 3, 1, 2).float()
+
+
+def unpack_bundle(name, folder):
+    """The stored bundle's folder, and its recorded embeddings."""
+    with tarfile.open(STORED_BUNDLES / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "bundle", np.loadtxt(folder / "embeddings.txt")
+
+
 def run_with(network, template, folder):
     """A copy of the run `template` that has this network's weights."""
     shutil.copytree(template, folder)
@@ -59,3 +78,10 @@ def environment(**variables):
 def python(*arguments, cwd=ROOT, **variables):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, check=False)
+
+
+def through_rtx(*graphs):
+    pytest.importorskip("tensorrt_rtx")
+    result = python("-m", "tests.build_with_rtx", *graphs)
+    assert result.returncode == 0, result.stderr
+    return [int(line.split()[1]) for line in result.stdout.splitlines() if line.startswith("built")]

@@ -24,8 +24,7 @@ from reid_fast.onboard.adaptation.crops import CameraCrop, balanced, crops_in
 from reid_fast.onboard.record.reader import Record
 from reid_fast.training.distillation import teacher_vectors
 from tests.flights import Walk, write_flight
-from tests.helpers import ROOT, python
-from tests.test_stored_formats import unpack_bundle
+from tests.helpers import ROOT, python, unpack_bundle
 
 PEOPLE, PICTURES = 24, 2
 TINTS = {"warm": (28, 14, 0), "cold": (0, 14, 28)}

@@ -22,7 +22,7 @@ from reid_fast.runtime.backends.cpu.backend import ONNX_RUNTIME, RUNTIMES
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cuda.runner import fold_bundle
 from reid_fast.runtime.parity import Probes, compare, stored_probes
-from tests.helpers import DEVICE, ROOT, each_network, lively_network, python, run_with
+from tests.helpers import DEVICE, ROOT, each_network, lively_network, run_with, through_rtx
 
 GRAPH = "model.onnx"
 
@@ -223,13 +223,6 @@ def test_a_sensitive_layer_is_found_and_left_in_floating_point(made, tmp_path, m
 def test_int8_asks_for_training_images(bundles, tmp_path):
     with pytest.raises(ReidError, match="--data"):
         build_bundle(bundles["fp32"], tmp_path / "bundle", Options("int8", "cpu"))
-
-
-def through_rtx(*graphs):
-    pytest.importorskip("tensorrt_rtx")
-    result = python("-m", "tests.build_with_rtx", *graphs)
-    assert result.returncode == 0, result.stderr
-    return [int(line.split()[1]) for line in result.stdout.splitlines() if line.startswith("built")]
 
 
 @each_network

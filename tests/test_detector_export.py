@@ -23,7 +23,7 @@ from reid_fast.runtime.fp16 import with_fp16_body
 from reid_fast.runtime.int8 import is_quantised, with_signed_activations
 from reid_fast.runtime.onnx_network import INPUTS_BEFORE_CONTEST
 from reid_fast.runtime.session_contest import INPUTS_TO_COMPARE
-from tests.test_build import through_rtx
+from tests.helpers import through_rtx
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("av")

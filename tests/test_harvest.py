@@ -22,8 +22,7 @@ from reid_fast.onboard.detection.mot import mot_lines
 from reid_fast.onboard.tracking.results import Sighting, Track, View
 from reid_fast.onboard.tracking.two_cameras.alignment import Alignment
 from tests.helpers import ROOT, python
-from tests.test_two_cameras import THREE
-from tests.two_cameras import PATTERNS, StripeModel, World, walking
+from tests.two_cameras import PATTERNS, THREE, StripeModel, World, walking
 
 pytest.importorskip("av")
 

@@ -24,8 +24,7 @@ from reid_fast.formats.imported import PRESETS, Normalisation
 from reid_fast.runtime.backends import BACKENDS
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.parity import stored_probes
-from tests.helpers import RECIPES
-from tests.test_build import through_rtx
+from tests.helpers import RECIPES, through_rtx
 
 SIZE = (32, 16)
 TORCHREID = ImportOptions(PRESETS["torchreid"], modalities=MODALITIES)

@@ -12,16 +12,7 @@ from reid_fast.models.devices import exact_float32
 from reid_fast.models.hff.network import HFF, MDA
 from reid_fast.models.losses import batch_hard_triplet, identity_loss, supervised_contrast
 from reid_fast.models.registry import create_network, fold
-from tests.helpers import DEVICE, lively_network, tiny_recipe
-
-
-def batch(size, count=4):
-    generator = torch.Generator().manual_seed(1)
-    return torch.randint(256, (count, *size, 3), dtype=torch.uint8, generator=generator), torch.arange(count) % 2
-
-
-def planar(images):
-    return images.permute(0, 3, 1, 2).float()
+from tests.helpers import DEVICE, batch, lively_network, planar, tiny_recipe
 
 
 @pytest.mark.parametrize(("height", "width", "pixels"), [(256, 128, 32), (288, 144, 45)])

@@ -17,7 +17,7 @@ from reid_fast.runtime.contest import Winners
 from reid_fast.runtime.engine import Session
 from reid_fast.runtime.fp16 import with_fp16_body
 from reid_fast.runtime.onnx_network import INPUTS_BEFORE_CONTEST, OnnxNetwork
-from tests.test_build import through_rtx
+from tests.helpers import through_rtx
 
 NETWORK = """
 <ir_version: 10, opset_import: ["": 19]>

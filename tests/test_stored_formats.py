@@ -34,10 +34,9 @@ from reid_fast.formats.run import WEIGHTS, Run
 from reid_fast.formats.thermal import DetectorRun
 from reid_fast.onboard.detection.thermal import draw_figure
 from reid_fast.training.thermal.loop import load_network
-from tests.helpers import ROOT
+from tests.helpers import ROOT, STORED_BUNDLES, unpack_bundle
 
 each_release = pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").glob("*-?")), ids=lambda p: p.name)
-STORED_BUNDLES = ROOT / "tests" / "stored" / "bundles"
 each_bundle = pytest.mark.parametrize("name", sorted(path.name[: -len(".tar.xz")] for path in STORED_BUNDLES.iterdir()))
 LOWEST_COSINE = {"fp32": 0.99999, "fp16": 0.9999, "int8": 0.99}
 
@@ -70,13 +69,6 @@ def test_a_stored_run_gives_the_embeddings_that_it_gave(stored, tmp_path):
 @each_release
 def test_a_stored_manifest_describes_the_same_network(stored):
     assert read_metadata(stored / MANIFEST, Manifest, FORMAT, "").model == Run.open(stored).recipe.model
-
-
-def unpack_bundle(name, folder):
-    """The stored bundle's folder, and its recorded embeddings."""
-    with tarfile.open(STORED_BUNDLES / f"{name}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder / "bundle", np.loadtxt(folder / "embeddings.txt")
 
 
 def block_pictures():

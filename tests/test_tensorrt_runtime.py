@@ -14,8 +14,7 @@ import pytest
 from PIL import Image
 
 from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY
-from tests.helpers import ROOT, python
-from tests.test_stored_formats import unpack_bundle
+from tests.helpers import ROOT, python, unpack_bundle
 
 pytest.importorskip("cuda.bindings")
 pytest.importorskip("triton")

@@ -17,8 +17,7 @@ from reid_fast.models.registry import fold
 from reid_fast.models.tfcnet import TFCNet
 from reid_fast.models.tfcnet.objective import hetero_centre, hetero_centre_triplet
 from reid_fast.training.loop import train
-from tests.helpers import DEVICE, lively_network, tiny_recipe
-from tests.test_model import batch, planar
+from tests.helpers import DEVICE, batch, lively_network, planar, tiny_recipe
 
 
 def test_the_published_size_and_the_input_of_each_transformer():

@@ -28,8 +28,7 @@ from reid_fast.runtime.int8 import is_quantised, with_signed_activations, withou
 from reid_fast.training.thermal import loop
 from reid_fast.training.thermal.mosaics import Mosaics, point_targets
 from tests.doubles import ColourModel
-from tests.helpers import SHARED, needs_real_data
-from tests.test_build import through_rtx
+from tests.helpers import SHARED, needs_real_data, through_rtx
 
 NOTHING = np.zeros((0, 4))
 

@@ -3,15 +3,26 @@
 import numpy as np
 import pytest
 
-from reid_fast import Gallery, ReidError, TrackerSettings, TwoCameraTracker
+from reid_fast import ReidError, TrackerSettings, TwoCameraTracker
 from reid_fast.core.types import MODALITIES
 from reid_fast.onboard.tracking.two_cameras.registration import Picture, register
-from tests.doubles import calibration
-from tests.two_cameras import INFRARED_SIZE, WIDTH, StripeModel, World, ground, portrait, walking
+from tests.two_cameras import (
+    ANN,
+    BOB,
+    CAT,
+    DAN,
+    INFRARED_SIZE,
+    THREE,
+    WIDTH,
+    StripeModel,
+    World,
+    gallery_of,
+    ground,
+    portrait,
+    walking,
+)
 
-ANN, BOB, CAT, DAN = range(4)
 TWIN = 7  # who looks like Ann
-THREE = {ANN: walking(90, 40), BOB: walking(200, 95, phase=2, pace=1.2), CAT: walking(140, 150, -35, 1, 0.9)}
 EVERYONE = range(7)
 STEP = 0.1
 
@@ -48,13 +59,6 @@ class Flight:
         """The mapping's largest, at the infrared picture's corners, in people's widths."""
         corners = np.array([[0, 0, 1], [*INFRARED_SIZE, 1]])
         return np.abs(corners @ (self.tracker.alignment.matrix - self.world.matrix(self.time)).T).max() / WIDTH
-
-
-def gallery_of(folder, modality="visible", cross_modal=False):
-    gallery = Gallery(folder / "team.db", StripeModel(cross_modal))
-    gallery.model.calibration = calibration
-    gallery.add("ann", gallery.model.embed([portrait(ANN)], modality), modality)
-    return gallery
 
 
 @pytest.fixture

@@ -13,8 +13,7 @@ import reid_fast
 from reid_fast import ReidError
 from reid_fast.formats.record import is_record
 from reid_fast.onboard.detection.mot import mot_lines
-from tests.test_two_cameras import THREE, gallery_of
-from tests.two_cameras import World
+from tests.two_cameras import THREE, World, gallery_of
 
 pytest.importorskip("av")
 

@@ -7,11 +7,14 @@ import cv2
 import numpy as np
 from scipy.linalg import hadamard
 
+from reid_fast import Gallery
 from reid_fast.core.types import MODALITIES
 from reid_fast.embedder import Embedder
+from tests.doubles import calibration
 
 SIZE, INFRARED_SIZE = (320, 240), (200, 160)  # width and height
 WIDTH, HEIGHT = 20, 48  # of a person
+ANN, BOB, CAT, DAN = range(4)
 PATTERNS = hadamard(8)[1:]  # each person's eight stripes, which have a cosine of 0 with anyone else's
 
 
@@ -40,6 +43,16 @@ def portrait(person):
 def walking(x, y, reach=25.0, phase=0.0, pace=1.7):
     """To and fro about a place, as a function of time."""
     return lambda time: (x + reach * np.sin(pace * time + phase), y)
+
+
+THREE = {ANN: walking(90, 40), BOB: walking(200, 95, phase=2, pace=1.2), CAT: walking(140, 150, -35, 1, 0.9)}
+
+
+def gallery_of(folder, modality="visible", cross_modal=False):
+    gallery = Gallery(folder / "team.db", StripeModel(cross_modal))
+    gallery.model.calibration = calibration
+    gallery.add("ann", gallery.model.embed([portrait(ANN)], modality), modality)
+    return gallery
 
 
 def ground(seed):
