@@ -1,7 +1,9 @@
 """`reid-fast track`."""
 
+import importlib
 import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -100,8 +102,6 @@ def track(
     """Follow people through a video and name those who are enrolled. Prints a line of JSON per frame."""
     from reid_fast.formats.record import check_record_folder, record_files
     from reid_fast.onboard.video.outputs import Outputs
-    from reid_fast.onboard.video.pair_pipeline import track_pair
-    from reid_fast.onboard.video.pipeline import track_video
 
     finder = Finder(detections, detector, tiles, person_class, detector_family, frame_numbers)
     infrared_finder = Finder(
@@ -134,7 +134,12 @@ def track(
     finder.read_detections(frames, min_score)
     if pair:
         infrared_finder.read_detections(pair.videos["infrared"], min_score)
-    embedder = reid_fast.load(model, backend.value, None if pair else known_modality)
+    with ThreadPoolExecutor(1) as thread:  # the tracker's slowest import goes on while the engine opens
+        thread.submit(importlib.import_module, "scipy.optimize")
+        embedder = reid_fast.load(model, backend.value, None if pair else known_modality)
+    from reid_fast.onboard.video.pair_pipeline import track_pair
+    from reid_fast.onboard.video.pipeline import track_video
+
     enrolled = reid_fast.Gallery(gallery, embedder, create=False) if gallery else None
     if enrolled and not enrolled.calibration:
         logger.warning(f"{gallery} has no threshold, so tracks get no names. Run: reid-fast gallery calibrate")

@@ -68,6 +68,7 @@ class OnnxNetwork:
             so there it has to agree with its own form in fp32 again.
 
     Attributes:
+        example_outputs: The outputs for `example`.
         simplify: Set it to a function that takes needless work out of a copy of the graph, for the trimmed form.
     """
 
@@ -101,9 +102,9 @@ class OnnxNetwork:
         self._openers[exact] = lambda: shared  # by every contest
         if self._backend.uses_gpu or probes is not None or self._has_winner(None):
             self._contests[None] = self._new_contest(None)
-            self._contests[None].prepare(example, probes or ())
+            self.example_outputs = self._contests[None].prepare(example, probes or ())
         else:
-            self._exact.run(example)
+            self.example_outputs = self._exact.run(example)
 
     def run(self, inputs: Tensors, unpadded: Size | None = None) -> Tensors:
         """The outputs by name.

@@ -74,11 +74,14 @@ class SessionContest(Session):
         self._dropped: list[Candidate] = []
         self._lock = threading.Lock()  # sessions that are being timed do not share the cores with each other
 
-    def prepare(self, example: Tensors, probes: Iterable[Tensors]) -> None:
-        """Do now whatever is slow the first time. With `probes`, which show people, the contest is decided too."""
-        self._in_use[1].run(example)
+    def prepare(self, example: Tensors, probes: Iterable[Tensors]) -> Tensors:
+        """Do now whatever is slow the first time, and give the outputs for `example`.
+
+        With `probes`, which show people, the contest is decided too.
+        """
+        outputs = self._in_use[1].run(example)
         if self._is_decided:
-            return
+            return outputs
         while self._unopened:
             self._admit_rival(example)
         for probe in probes:
@@ -86,6 +89,7 @@ class SessionContest(Session):
         had_probes = bool(self._durations[self._exact])
         if had_probes or not self._rivals:
             self._decide()
+        return outputs
 
     def run(self, inputs: Tensors) -> Tensors:
         with self._lock:

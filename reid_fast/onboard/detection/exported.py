@@ -45,7 +45,7 @@ class ExportedModel:
         example = self._inputs(np.full((self._graph.channels, height, width), 0.5), self._graph.size)
         self._network = OnnxNetwork(model, example, backend, self._agree, threads, precision=self._graph.precision)
         try:
-            outputs = self._as_floats(self._network.run(example))
+            outputs = self._as_floats(self._network.example_outputs)
             self.family = find_family(self._graph, outputs, family)
             self._family = FAMILIES[self.family]
             candidates = self._family.decode(outputs, self._graph)

@@ -13,6 +13,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TypeVar
 
+import cv2
+
 from reid_fast.core.errors import ReidError
 from reid_fast.core.progress import progress
 from reid_fast.core.types import Pixels
@@ -56,6 +58,9 @@ class FrameLoop:
 
     def __enter__(self) -> "FrameLoop":
         self._cleanup.enter_context(one_blas_thread())
+        # OpenCV's threads gain as little on a frame as BLAS's, and likewise spin on the cores that the networks need.
+        self._cleanup.callback(cv2.setNumThreads, cv2.getNumThreads())
+        cv2.setNumThreads(1)
         return self
 
     def __exit__(self, *exception: object) -> None:
