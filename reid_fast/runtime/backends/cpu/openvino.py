@@ -63,7 +63,11 @@ class OpenVinoSession(Session):
         threads: int | None,
         graph_hash: str | None = None,
     ) -> None:
-        settings = {"INFERENCE_PRECISION_HINT": floats, "INFERENCE_NUM_THREADS": threads or 0}
+        settings = {
+            "INFERENCE_PRECISION_HINT": floats,
+            "INFERENCE_NUM_THREADS": threads or 0,
+            "ENABLE_CPU_PINNING": False,  # or a detector and a model with one thread each would share the first core
+        }
         self._lock, self._requests = threading.Lock(), {}
 
         @functools.cache
