@@ -13,7 +13,7 @@ from reid_fast import TrackerSettings
 from reid_fast.core.geometry import ious
 from reid_fast.onboard.tracking.appearance import drawn_figures
 from reid_fast.onboard.tracking.association import Association
-from reid_fast.onboard.tracking.camera import CameraMotion
+from reid_fast.onboard.tracking.camera_motion import CameraMotion
 from reid_fast.onboard.tracking.colours import Descriptor, colour_signatures
 from reid_fast.onboard.tracking.observations import UsualScore, observe, steadied
 from reid_fast.onboard.tracking.tracker import within_frame

@@ -366,3 +366,19 @@ def test_colour_signatures_do_not_depend_on_channel_order_or_depth():
     np.testing.assert_allclose(colour_signatures(frame[..., ::-1], boxes, "bgr"), expected, atol=1e-6)
     np.testing.assert_allclose(colour_signatures(frame * np.uint16(257), boxes), expected, atol=1e-6)
     assert colour_signatures(frame, np.empty((0, 4))).shape == (0, 18)
+
+
+def test_a_weak_box_is_embedded_only_where_its_looks_could_decide():
+    scene, frame = Scene(), GROUND[:240, :320].copy()
+    frame[50:90, 100:120] = COLOURS["red"]
+    person, beside = (100, 50, 120, 90), (102, 50, 122, 90)
+
+    def crops_and_rows(boxes, scores):
+        before, scene.time = scene.model.crops, scene.time + 0.1
+        tracks = scene.tracker.update(frame, boxes, "visible", scene.time, scores)
+        return scene.model.crops - before, [track.row for track in tracks]
+
+    for _ in range(8):
+        crops_and_rows([person], [0.9])
+    assert crops_and_rows([person, beside], [0.9, 0.3]) == (1, [0])
+    assert crops_and_rows([beside], [0.3]) == (1, [0])

@@ -13,12 +13,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import reid_fast
-from reid_fast.cli.options import (
-    BackendChoice,
-    ModalityName,
-    modality_of,
-)
+from reid_fast.cli.options import BackendChoice, ModalityName, modality_of
 from reid_fast.core.errors import ReidError
+from reid_fast.onboard.tracking.settings import MAX_OFFSET
 
 if TYPE_CHECKING:
     from reid_fast.core.types import Color, Modality
@@ -59,7 +56,7 @@ ExpectedOffset = Annotated[
     float | None,
     Option(
         metavar="SECONDS",
-        help="About how much later the thermal recording starts, if the two are over 15 seconds apart.",
+        help=f"About how much later the thermal recording starts, if the two are over {MAX_OFFSET} seconds apart.",
     ),
 ]
 

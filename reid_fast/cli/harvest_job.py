@@ -15,7 +15,7 @@ from reid_fast.embedder import Embedder
 from reid_fast.formats.harvest import Recording, Split
 from reid_fast.onboard.harvest.folder import HarvestFolder, fingerprint_of
 from reid_fast.onboard.harvest.harvester import Harvester, unharvested
-from reid_fast.onboard.tracking.settings import TrackerSettings
+from reid_fast.onboard.tracking.settings import MAX_OFFSET, TrackerSettings
 from reid_fast.onboard.video.camera import Camera
 from reid_fast.onboard.video.pair_pipeline import track_pair
 from reid_fast.onboard.video.pipeline import track_video
@@ -123,8 +123,8 @@ class HarvestJob:
         if pair and not harvester.was_aligned and not self.was_stopped:
             logger.warning(
                 f"{footage.video} and {footage.infrared} were never aligned, so no track has both cameras' pictures. "
-                "Check that they belong together. If they start more than 15 seconds apart, harvest them into a new "
-                "folder with --expected-offset."
+                f"Check that they belong together. If they start more than {MAX_OFFSET} seconds apart, harvest them "
+                "into a new folder with --expected-offset."
             )
 
     def _camera(

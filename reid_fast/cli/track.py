@@ -46,6 +46,7 @@ from reid_fast.cli.options import (
 )
 from reid_fast.core.errors import ReidError
 from reid_fast.core.overwrite import check_outputs
+from reid_fast.onboard.tracking.settings import MAX_OFFSET
 
 if TYPE_CHECKING:
     from reid_fast.core.types import Modality
@@ -199,7 +200,7 @@ def _log_pair(summary: "PairSummary") -> None:
     if summary.alignment is None:
         logger.warning(
             "The two cameras were never aligned, so nobody was joined. Both have to see someone at the same time. "
-            "If the recordings start more than 15 seconds apart, give --expected-offset."
+            f"If the recordings start more than {MAX_OFFSET} seconds apart, give --expected-offset."
         )
     else:
         offset = summary.alignment.time_offset

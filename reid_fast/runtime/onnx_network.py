@@ -69,7 +69,8 @@ class OnnxNetwork:
 
     Attributes:
         example_outputs: The outputs for `example`.
-        simplify: Set it to a function that takes needless work out of a copy of the graph, for the trimmed form.
+        simplify: Takes needless work out of a copy of the graph, for the trimmed form. It is set afterwards, as only
+            `example_outputs` show what kind of detector this is.
     """
 
     def __init__(
@@ -172,6 +173,9 @@ class _Unpadded(Session):
 
     def run(self, inputs: Tensors) -> Tensors:
         return {**self._session.run(_cut_to(self._size, inputs)), UNPADDED_SIZE: np.array(self._size)}
+
+    def close(self) -> None:
+        self._session.close()
 
 
 def _cut_to(size: Size, inputs: Tensors) -> Tensors:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
 from reid_fast.core.types import Size
-from reid_fast.onboard.detection.graph import Graph
+from reid_fast.onboard.detection.graph import DetectorGraph
 
 Array = NDArray[np.float32]
 Outputs = dict[str, Array]  # by name, in the graph's order, with the batch axis
@@ -34,7 +34,7 @@ class Candidates(NamedTuple):
     labels: Array | None = None
 
 
-Decoder = Callable[[Outputs, Graph], Candidates]
+Decode = Callable[[Outputs, DetectorGraph], Candidates]
 
 
 class WrongLayoutError(Exception):
@@ -50,7 +50,7 @@ def grid_strides(cells: float, size: Size) -> tuple[int, ...] | None:
     return None
 
 
-def anchors_in_columns(outputs: Outputs, graph: Graph) -> Candidates:
+def anchors_in_columns(outputs: Outputs, graph: DetectorGraph) -> Candidates:
     """(1, 4 + classes + extras, anchors): centre and size, the scores, and then any keypoints or mask weights."""
     table = _first_table(outputs).T
     anchors, values = table.shape
@@ -58,7 +58,7 @@ def anchors_in_columns(outputs: Outputs, graph: Graph) -> Candidates:
     return Candidates(_corners(table), _class_scores(table, 4, graph))
 
 
-def anchors_in_rows(outputs: Outputs, graph: Graph) -> Candidates:
+def anchors_in_rows(outputs: Outputs, graph: DetectorGraph) -> Candidates:
     """(1, anchors, 5 + classes + extras): centre and size, objectness, the scores, and then any mask weights."""
     table = _first_table(outputs)
     anchors = len(table)
@@ -67,7 +67,7 @@ def anchors_in_rows(outputs: Outputs, graph: Graph) -> Candidates:
     return Candidates(_corners(table), table[:, 4:5] * scores)
 
 
-def yolox_rows(outputs: Outputs, graph: Graph) -> Candidates:
+def yolox_rows(outputs: Outputs, graph: DetectorGraph) -> Candidates:
     """As `anchors_in_rows`, with one anchor in each cell.
 
     Unless the graph decodes them, a centre is an offset from its cell and a size is a logarithm, both in cells.
@@ -84,7 +84,7 @@ def yolox_rows(outputs: Outputs, graph: Graph) -> Candidates:
     return Candidates(_corners(places), table[:, 4:5] * scores)
 
 
-def final_rows(outputs: Outputs, graph: Graph) -> Candidates:
+def final_rows(outputs: Outputs, graph: DetectorGraph) -> Candidates:
     """(1, boxes, 6 + extras): corners, score, class, and then any keypoints or mask weights."""
     table = _first_table(outputs)
     width = table.shape[1]
@@ -93,14 +93,14 @@ def final_rows(outputs: Outputs, graph: Graph) -> Candidates:
     return Candidates(table[:, :4], table[:, 4], table[:, 5])
 
 
-def final_rows_of_batch(outputs: Outputs, graph: Graph) -> Candidates:
+def final_rows_of_batch(outputs: Outputs, graph: DetectorGraph) -> Candidates:
     """(boxes, 7) without a batch axis: the picture's place in the batch, corners, class and score."""
     table = next(iter(outputs.values()))
     _require(table.ndim == 2 and table.shape[1] == 7)
     return Candidates(table[:, 1:5], table[:, 6], table[:, 5])
 
 
-def query_rows(outputs: Outputs, graph: Graph) -> Candidates:
+def query_rows(outputs: Outputs, graph: DetectorGraph) -> Candidates:
     """(1, queries, 4 + classes): centre and size as shares of the input, and the scores.
 
     Later exporters write one score and its class instead. Two classes' scores are as wide, but are not whole numbers.
@@ -113,10 +113,10 @@ def query_rows(outputs: Outputs, graph: Graph) -> Candidates:
     return Candidates(boxes, _class_scores(table, 4, graph))
 
 
-def named_lists(boxes: str, scores: str, labels: str) -> Decoder:
+def named_lists(boxes: str, scores: str, labels: str) -> Decode:
     """For three outputs with these names: (1, N, 4) corners, (1, N) scores and (1, N) classes."""
 
-    def decode(outputs: Outputs, graph: Graph) -> Candidates:
+    def decode(outputs: Outputs, graph: DetectorGraph) -> Candidates:
         _require({boxes, scores, labels} <= outputs.keys())
         count = outputs[scores].size
         _require(outputs[boxes].shape == (1, count, 4) and outputs[labels].size == count)
@@ -125,20 +125,20 @@ def named_lists(boxes: str, scores: str, labels: str) -> Decoder:
     return decode
 
 
-def sigmoid_queries(outputs: Outputs, graph: Graph) -> Candidates:
+def sigmoid_queries(outputs: Outputs, graph: DetectorGraph) -> Candidates:
     """(1, queries, 4) centres and sizes as shares of the input, and (1, queries, classes) independent logits."""
     boxes, logits = _boxes_and_logits(outputs, graph)
     return Candidates(boxes, expit(logits))
 
 
-def softmax_queries(outputs: Outputs, graph: Graph) -> Candidates:
+def softmax_queries(outputs: Outputs, graph: DetectorGraph) -> Candidates:
     """As `sigmoid_queries`, but the classes compete, with a last one for "no object"."""
     boxes, logits = _boxes_and_logits(outputs, graph)
     _require(logits.shape[1] > 1)
     return Candidates(boxes, softmax(logits, axis=1)[:, :-1])
 
 
-def _boxes_and_logits(outputs: Outputs, graph: Graph) -> tuple[Array, Array]:
+def _boxes_and_logits(outputs: Outputs, graph: DetectorGraph) -> tuple[Array, Array]:
     tables = {name: output[0] for name, output in outputs.items() if output.ndim == 3 and output.size}
     box_names = [name for name, table in tables.items() if table.shape[1] == 4]
     if len(box_names) > 1:  # the logits of four classes have the boxes' shape
@@ -161,7 +161,7 @@ def _first_table(outputs: Outputs) -> Array:
     return output[0]
 
 
-def _class_scores(table: Array, first_column: int, graph: Graph) -> Array:
+def _class_scores(table: Array, first_column: int, graph: DetectorGraph) -> Array:
     """The columns from this one on: as many as the file names classes, or else all."""
     count = graph.class_count or table.shape[1] - first_column
     _require(count > 0 and first_column + count <= table.shape[1])

@@ -55,7 +55,8 @@ class ExportedModel:
             raise
 
         if simplify := self._family.simplify:
-            class_count = max(self.person_classes) + 1
+            class_count = max(self.person_classes) + 1  # later classes are not read, and a simplified graph lacks them
+            self._graph = replace(self._graph, class_count=class_count)
             self._network.simplify = lambda graph: simplify(graph, class_count)
         preprocessing = self._family.preprocessing
         levels = (np.arange(256)[:, None] - np.array(preprocessing.mean)) / preprocessing.deviation

@@ -13,8 +13,8 @@ import onnx
 from reid_fast.core.errors import ReidError
 from reid_fast.formats.detector import PERSON_NAMES
 from reid_fast.onboard.detection import decoders
-from reid_fast.onboard.detection.decoders import Candidates, Decoder, Outputs, WrongLayoutError, grid_strides
-from reid_fast.onboard.detection.graph import SIZE_INPUT, Graph
+from reid_fast.onboard.detection.decoders import Candidates, Decode, Outputs, WrongLayoutError, grid_strides
+from reid_fast.onboard.detection.graph import SIZE_INPUT, DetectorGraph
 from reid_fast.onboard.detection.rewrites import simplify_yolox
 
 Shape = tuple[int, ...]
@@ -63,13 +63,13 @@ class Family:
         simplify: Takes needless work out of its graph, in place. It is given how many of the first classes matter.
     """
 
-    recognises: Callable[[Graph, Shape], bool]
+    recognises: Callable[[DetectorGraph, Shape], bool]
     preprocessing: Preprocessing
-    decode: Decoder
+    decode: Decode
     simplify: Callable[[onnx.ModelProto, int], None] | None = None
 
 
-def _ultralytics_heads(graph: Graph) -> set[str]:
+def _ultralytics_heads(graph: DetectorGraph) -> set[str]:
     """The kinds of head that Ultralytics' metadata allows. The older the exporter, the fewer entries it wrote."""
     metadata = graph.metadata
     if "task" not in metadata:
@@ -81,36 +81,36 @@ def _ultralytics_heads(graph: Graph) -> set[str]:
     return {"anchors", "end2end"} if "head" in metadata else {"anchors", "end2end", "rtdetr"}
 
 
-def _is_ultralytics(graph: Graph, shape: Shape) -> bool:
+def _is_ultralytics(graph: DetectorGraph, shape: Shape) -> bool:
     has_a_column_per_cell = grid_strides(shape[2], graph.size) is not None
     return "anchors" in _ultralytics_heads(graph) or (graph.output_names[0] == "output0" and has_a_column_per_cell)
 
 
-def _is_yolov5(graph: Graph, shape: Shape) -> bool:
+def _is_yolov5(graph: DetectorGraph, shape: Shape) -> bool:
     has_its_metadata = "stride" in graph.metadata and "task" not in graph.metadata
     has_three_anchors_per_cell = grid_strides(shape[1] / 3, graph.size) is not None
     return has_its_metadata or (graph.output_names[0] == "output0" and has_three_anchors_per_cell)
 
 
-def _is_yolov7(graph: Graph, shape: Shape) -> bool:
+def _is_yolov7(graph: DetectorGraph, shape: Shape) -> bool:
     """YOLOX's output has the same name, but one anchor in each cell."""
     has_three_anchors_per_cell = grid_strides(shape[1] / 3, graph.size) is not None
     return graph.output_names[0] == "output" and has_three_anchors_per_cell and "stride" not in graph.metadata
 
 
-def _may_be_bytetrack(graph: Graph, shape: Shape) -> bool:
+def _may_be_bytetrack(graph: DetectorGraph, shape: Shape) -> bool:
     """Its files differ from YOLOX's only in the input that they expect, so with its sizes and one class we ask."""
     return graph.output_names == ("output",) and graph.size in _BYTETRACK_SIZES and shape[2] == 6
 
 
-def _outputs_are(*names: str) -> Callable[[Graph, Shape], bool]:
+def _outputs_are(*names: str) -> Callable[[DetectorGraph, Shape], bool]:
     return lambda graph, shape: graph.output_names[: len(names)] == names
 
 
-def _from_transformers(softmax: bool, normalise: bool, coco_logits: int) -> Callable[[Graph, Shape], bool]:
+def _from_transformers(softmax: bool, normalise: bool, coco_logits: int) -> Callable[[DetectorGraph, Shape], bool]:
     """`reid-fast detector` stores its settings. In other exports, only the width of COCO's logits tells them."""
 
-    def recognises(graph: Graph, shape: Shape) -> bool:
+    def recognises(graph: DetectorGraph, shape: Shape) -> bool:
         if graph.settings:
             return (graph.settings.softmax, graph.settings.normalise) == (softmax, normalise)
         return graph.output_names == ("logits", "pred_boxes") and shape[2] == coco_logits
@@ -170,7 +170,7 @@ def check_family_name(name: str | None) -> None:
         raise ReidError(f"There is no detector family {name!r}. Choose from: {', '.join(FAMILIES)}.")
 
 
-def find_family(graph: Graph, outputs: Outputs, chosen: str | None) -> str:
+def find_family(graph: DetectorGraph, outputs: Outputs, chosen: str | None) -> str:
     """The name of a file's family. The outputs can rule a family out, but only metadata and names can select one.
 
     Args:
@@ -202,7 +202,7 @@ def find_family(graph: Graph, outputs: Outputs, chosen: str | None) -> str:
     return recognised[0]
 
 
-def _fits(family: Family, graph: Graph, outputs: Outputs) -> bool:
+def _fits(family: Family, graph: DetectorGraph, outputs: Outputs) -> bool:
     """Whether the outputs have the family's layout, and read that way give scores, classes and boxes in pixels."""
     try:
         boxes, scores, labels = family.decode(outputs, graph)
@@ -219,7 +219,7 @@ def _fits(family: Family, graph: Graph, outputs: Outputs) -> bool:
     return bool(are_in_pixels and are_corners)
 
 
-def find_person_classes(graph: Graph, candidates: Candidates, chosen: int | None) -> list[int]:
+def find_person_classes(graph: DetectorGraph, candidates: Candidates, chosen: int | None) -> list[int]:
     """The classes that are people. There may be several, such as VisDrone's "pedestrian" and "people".
 
     Args:

@@ -23,7 +23,7 @@ _BOX_TASKS = ("detect", "pose", "segment")
 
 
 @dataclass(frozen=True)
-class Graph:
+class DetectorGraph:
     """A detector's description, read without running it.
 
     Args:
@@ -53,7 +53,7 @@ class Graph:
     precision: Precision
 
 
-def describe(path: Path, model: onnx.ModelProto) -> Graph:
+def describe(path: Path, model: onnx.ModelProto) -> DetectorGraph:
     """Raises if the graph takes anything but one picture and, optionally, the frame's size."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if metadata.get("task", "detect") not in _BOX_TASKS and "stride" in metadata:
@@ -77,7 +77,7 @@ def describe(path: Path, model: onnx.ModelProto) -> Graph:
     size = height or exported_height or _DEFAULT_SIDE, width or exported_width or _DEFAULT_SIDE
     if not all(0 < side <= _MAX_SIDE for side in size):
         raise ReidError(f"{path} takes pictures of {size}. Export it with sides of up to {_MAX_SIDE:,} pixels.")
-    return Graph(
+    return DetectorGraph(
         path=path,
         image_input=images[0],
         input_types={name: onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type) for name, kind in inputs.items()},

@@ -101,8 +101,8 @@ class MotFile:
         if self._labels and not np.isin(self._frames, self._labels).any():
             raise ReidError(f"No frame with a person in {path} is in the folder. Check that the two belong together.")
 
-    def __call__(self, place: int, pixels: object = None) -> Detections:
-        """The people in the frame at this place in the video, counted from 1. The pixels are not needed."""
+    def __call__(self, place: int) -> Detections:
+        """The people in the frame at this place in the video, counted from 1."""
         number = self._labels[place - 1] if self._labels else place - 1 + self._first_number
         start, end = np.searchsorted(self._frames, number, "left"), np.searchsorted(self._frames, number, "right")
         return self._people.select(slice(start, end))

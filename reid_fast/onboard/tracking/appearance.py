@@ -164,13 +164,8 @@ class Appearance:
         `gaps` are the seconds since each track was seen.
         """
         expected = self._usual_similarity * (1 - _OCCLUSION_LOSS * observations.occlusion)
-        ratios = (
-            _SLOPE
-            * self._precision
-            * expected
-            * (similarities - _NEUTRAL * expected)
-            * (self.weights[tracks, None] > 0)
-        )
+        has_template = self.weights[tracks, None] > 0
+        ratios = _SLOPE * self._precision * expected * (similarities - _NEUTRAL * expected) * has_template
         least = np.maximum(self.least_similarity(gaps)[:, None], _LEAST_SHARE * expected)
         clarity = (1 - observations.crowding) ** 2 * observations.quality
         floor = _OCCLUDED_FLOOR * np.log(observations.occlusion + 1e-30)  # its crop may show only the person in front

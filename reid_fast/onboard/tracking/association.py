@@ -16,7 +16,7 @@ from reid_fast.core.geometry import areas_of, intersections, ious
 from reid_fast.core.types import Boxes, Vectors
 from reid_fast.onboard.tracking import lifecycle
 from reid_fast.onboard.tracking.appearance import Appearance
-from reid_fast.onboard.tracking.camera import Affine
+from reid_fast.onboard.tracking.camera_motion import Affine
 from reid_fast.onboard.tracking.lifecycle import State
 from reid_fast.onboard.tracking.motion import Measurements, Motion, measure
 from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations

@@ -10,11 +10,11 @@ from itertools import chain
 import numpy as np
 
 from reid_fast.core.types import Vectors
+from reid_fast.formats.adaptation import CLOSEST_SHARE
 from reid_fast.formats.calibration import Pair
 
 _SCENE_SECONDS = 60.0  # over which a scene's statistics fade
 _BIN_EDGES = np.geomspace(1e-3, 2, 256)  # of distances, 3% apart
-_CLOSEST_SHARE = 0.05  # of the pairs of strangers: few enough to stand for the tail, and enough to measure
 _PAIRS_FOR_HALF_TRUST = 3
 
 _LOOK_SECONDS = 0.1  # over which a track's sightings are averaged
@@ -51,7 +51,7 @@ class Scene:
             self._histogram += np.bincount(_BIN_EDGES.searchsorted(distances), minlength=len(self._histogram))
             self._most_pairs = max(self._most_pairs, len(distances))
             below = self._histogram[:-1].cumsum()
-            bins = below.searchsorted([_CLOSEST_SHARE * below[-1], 0.5 * below[-1]])
+            bins = below.searchsorted([CLOSEST_SHARE * below[-1], 0.5 * below[-1]])
             self.closest_distance, self.median_distance = _BIN_EDGES[bins].tolist()
 
     def caution(self, pair: Pair | None, by_novelty: float) -> float:
@@ -63,7 +63,7 @@ class Scene:
         """
         if pair is None or self.closest_distance is None:
             return by_novelty
-        closeness = self.closest_distance / max(1 - pair.score_exceeded_by(_CLOSEST_SHARE), _BIN_EDGES[0])
+        closeness = self.closest_distance / max(1 - pair.score_exceeded_by(CLOSEST_SHARE), _BIN_EDGES[0])
         distrust = _PAIRS_FOR_HALF_TRUST / (_PAIRS_FOR_HALF_TRUST + self._most_pairs)
         return min(closeness, 1) * (1 - distrust * (1 - by_novelty))
 

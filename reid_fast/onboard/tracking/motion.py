@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reid_fast.core.types import Boxes
-from reid_fast.onboard.tracking.camera import Affine
+from reid_fast.onboard.tracking.camera_motion import Affine
 from reid_fast.onboard.tracking.observations import Floats, Indices, Mask, Observations
 
 # Standard deviations, for each coordinate.

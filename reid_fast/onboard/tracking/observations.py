@@ -14,7 +14,7 @@ Mask = NDArray[np.bool_]
 
 STARTING_STRENGTH = 1 / 1.7  # that of a box at `min_score`, so that 1.7 times that score is full strength
 _MAX_CLEAR_CROWDING = 0.3
-_BORDER = 2  # pixels from the frame's side within which a person may be cut off
+BORDER = 2  # pixels from the frame's side within which a person may be cut off
 _BORDER_QUALITY = 0.2
 _NEAR_BORDER = 0.1  # as a share of the box's longer side
 _STRENGTH_POWER = 4
@@ -85,7 +85,7 @@ def observe(boxes: Boxes, scores: Floats, min_score: float, frame_size: Size, us
     crowding = covered.max(axis=1, initial=0)
     overlaps = shared / (areas[:, None] + areas - shared)
 
-    cut_off = (left < _BORDER) | (right > frame_size[1] - _BORDER)
+    cut_off = (left < BORDER) | (right > frame_size[1] - BORDER)
     margins = np.minimum(np.minimum(left, top), np.minimum(frame_size[1] - right, frame_size[0] - bottom))
     quality = (1 - occlusion) * strength**_STRENGTH_POWER * np.where(cut_off, _BORDER_QUALITY, 1)
     return Observations(

@@ -58,6 +58,5 @@ class View(NamedTuple):
     pixels: Frame  # as the tracker saw them. They are not a copy
     color: Color
     sightings: Mapping[int, Sighting]  # by track id, for the tracks that the detector found in this frame
-    merged: Mapping[
-        int, int
-    ] = {}  # for each id that ends with this frame, the earlier one under which its person goes on
+    # For each id that ends with this frame, the earlier one under which its person goes on.
+    merged: Mapping[int, int] = {}

@@ -6,6 +6,8 @@ from numbers import Real
 
 from reid_fast.core.errors import ReidError
 
+MAX_OFFSET = 15  # seconds by which two cameras' time offset may differ from the expected one
+
 
 @dataclass(frozen=True)
 class TrackerSettings:

@@ -17,7 +17,7 @@ from reid_fast.onboard.gallery.gallery import Gallery
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.tracking.appearance import drawn_figures
 from reid_fast.onboard.tracking.association import Association
-from reid_fast.onboard.tracking.camera import Affine, CameraMotion
+from reid_fast.onboard.tracking.camera_motion import Affine, CameraMotion
 from reid_fast.onboard.tracking.colours import Descriptor, colour_signatures
 from reid_fast.onboard.tracking.embedders import BoxEmbedder, CheckedEmbedder, embed_figures
 from reid_fast.onboard.tracking.naming import Namer, Naming

@@ -68,6 +68,7 @@ class _Examined(NamedTuple):
     pixels: Pixels | None = None  # None if it cannot be used, for the reason in `error`
     error: ReidError | None = None
     found: Found | None = None  # None if the detector did not run
+    reading_seconds: float = 0.0
     detection_seconds: float = 0.0
 
 
@@ -126,13 +127,11 @@ class Camera:
     def look(self, frame: VideoFrame, stopwatch: Stopwatch) -> Found:
         """Move on to this frame, and give its boxes and scores. Both are None if the detector did not run."""
         is_due = self._frames >= self._next_detection
-        stopwatch.lap("decoding")
+        stopwatch.lap("decoding")  # the wait for the frame
         examined = self._begun.pop(frame).result() if frame in self._begun else None
-        stopwatch.restart()
         if examined is None or (is_due and examined.found is None):
             examined = self._examine(frame, is_due)
-            stopwatch.lap("decoding")
-            stopwatch.add("decoding", -examined.detection_seconds)
+        stopwatch.add("decoding", examined.reading_seconds)
         self._move_to(frame, examined)
         found = examined.found if is_due else None
         if found is not None:
@@ -156,16 +155,16 @@ class Camera:
         return Summary(self._frames, dropped, self._unreadable_frames, self._last_place if read_to_end else None)
 
     def _examine(self, frame: VideoFrame, with_detector: bool) -> _Examined:
-        original = None
+        original, began = None, time.perf_counter()
         try:
             original = frame.pixels
             self.modality = self._model.modality_of([original], self.modality, "--modality")
             pixels = _as_infrared(original, self.color) if self.modality == "infrared" else original
         except ReidError as error:
             return _Examined(original, error=error)
-        began = time.perf_counter()
+        read = time.perf_counter()
         found = self._detect(frame.number, pixels) if with_detector else None
-        return _Examined(original, pixels, None, found, time.perf_counter() - began)
+        return _Examined(original, pixels, None, found, read - began, time.perf_counter() - read)
 
     def _move_to(self, frame: VideoFrame, examined: _Examined) -> None:
         """If the very first frame cannot be used, the source is wrong, which is an error."""

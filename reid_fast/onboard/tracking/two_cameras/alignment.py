@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reid_fast.core.types import Boxes, Size
-from reid_fast.onboard.tracking.camera import Affine
+from reid_fast.onboard.tracking.camera_motion import Affine
 from reid_fast.onboard.tracking.observations import Floats
 from reid_fast.onboard.tracking.two_cameras.history import History, Tracklet, common_time
 from reid_fast.onboard.tracking.two_cameras.search import Hypothesis, search, search_pictures
@@ -100,30 +100,38 @@ class Aligner:
             support: The share who are joined of the people whom both cameras should see, or None if there are none.
         """
         if self._filter and self.alignment:
-            times = self._time - np.array([0, _VELOCITY_SECONDS])
-            for visible, infrared in pairs:
-                seen = self._visible.without_cut_sides(visible.boxes_at(times))
-                in_infrared = self._infrared.without_cut_sides(infrared.boxes_at(times - self.offset))
-                self._filter.correct(seen, in_infrared[0], self._is_offset_known)
-            self.offset = self._filter.offset
-            if self._has_passed_a_cut():  # someone near the centre of a zoom fits the old mapping too
-                self._supported = -math.inf
-            elif support != 0:
-                self._supported = self._time
-            else:
-                self._mark_change(self._supported)
-            self._publish(self._time - self._supported < _UNSUPPORTED_SECONDS)
-        is_supported = self.alignment and (support or 0) >= _ENOUGH_SUPPORT
-        is_working, has_people = bool(is_supported) and not self._has_changed, self._has_people_to_compare()
-        if has_people and not self._had_people:
-            self._search_interval = _SEARCH_INTERVAL
+            self._learn_from(pairs, self._filter)
+            self._review_trust(support)
+
+        has_people = self._has_people_to_compare()
+        have_just_come = has_people and not self._had_people
         self._had_people = has_people
         is_current = self.alignment is not None and not self._has_changed
+        is_working = is_current and (support or 0) >= _ENOUGH_SUPPORT
         is_settled = (is_working and self._is_offset_known) if has_people else is_current
-        if is_settled:
+        if is_settled or have_just_come:
             self._search_interval = _SEARCH_INTERVAL
-        elif self._visible.time - self._searched >= self._search_interval:
+        if not is_settled and self._visible.time - self._searched >= self._search_interval:
             self._search(is_working, has_people)
+
+    def _learn_from(self, pairs: Sequence[tuple[Tracklet, Tracklet]], kalman: "_Filter") -> None:
+        times = self._time - np.array([0, _VELOCITY_SECONDS])  # now, and a moment ago
+        for visible, infrared in pairs:
+            in_visible = self._visible.without_cut_sides(visible.boxes_at(times))
+            in_infrared = self._infrared.without_cut_sides(infrared.boxes_at(times - self.offset))
+            kalman.correct(in_visible, in_infrared[0], self._is_offset_known)
+        self.offset = kalman.offset
+
+    def _review_trust(self, support: float | None) -> None:
+        """The mapping is trusted until a cut, or until it has joined nobody for a while though it should have."""
+        joins_nobody = support == 0  # None means that there is nobody to join
+        if self._has_passed_a_cut():  # someone near the centre of a zoom fits the old mapping too
+            self._supported = -math.inf
+        elif joins_nobody:
+            self._mark_change(self._supported)
+        else:
+            self._supported = self._time
+        self._publish(self._time - self._supported < _UNSUPPORTED_SECONDS)
 
     def _has_passed_a_cut(self) -> bool:
         """It is true once for each cut, as soon as the boxes that are compared are from after it."""
@@ -156,10 +164,9 @@ class Aligner:
         scales = [earlier.scale, *scales] if earlier else scales
         if has_people:
             found = search(self._visible, self._infrared, self.offset, self._is_offset_known, earlier, scales)
-        else:
-            found = search_pictures(self._visible, self._infrared, self.offset, self._is_offset_known, scales)
-        if has_people:  # without them there is no hurry, and the first to come get a search of every scale
             self._is_any_scale &= self._time - self._visible.changed < _ANY_SCALE_SECONDS
+        else:  # there is no hurry, and the first people to come get a search of every scale
+            found = search_pictures(self._visible, self._infrared, self.offset, self._is_offset_known, scales)
         if found is None:
             return
         if is_working and not found.is_offset_known and abs(found.hypothesis.offset - self.offset) < _SAME_OFFSET:
@@ -230,9 +237,8 @@ class _Filter:
         jacobian[0, :3] = jacobian[1, 3:6] = _from_pixels(self._sizes[1]) @ (*_centre(infrared), 1)
         jacobian[:, 6] = -velocity * (is_moving and refines_offset)
         residual = seen[:2] - jacobian[:, :6] @ self._state[:6]
-        variance = (
-            (_CENTRE_ERROR * height + _PIXEL_ERROR) / width
-        ) ** 2 + residual @ residual / 2  # outliers count less
+        error = (_CENTRE_ERROR * height + _PIXEL_ERROR) / width
+        variance = error**2 + residual @ residual / 2  # so that outliers count less
         innovation = jacobian @ self._covariance @ jacobian.T + variance * np.eye(2)
         gain = self._covariance @ jacobian.T @ np.linalg.inv(innovation)
         self._state += gain @ residual

@@ -12,12 +12,12 @@ import cv2
 import numpy as np
 
 from reid_fast.core.types import Boxes, Pixels, Size
-from reid_fast.onboard.tracking.camera import Affine, grey_thumbnail
-from reid_fast.onboard.tracking.observations import Floats
+from reid_fast.onboard.tracking.camera_motion import Affine, grey_thumbnail
+from reid_fast.onboard.tracking.observations import BORDER, Floats
 from reid_fast.onboard.tracking.results import Box, View
+from reid_fast.onboard.tracking.settings import MAX_OFFSET
 from reid_fast.onboard.tracking.two_cameras.registration import Picture
 
-MAX_OFFSET = 15.0  # seconds by which the time offset may differ from the expected one
 _KEPT_SECONDS = MAX_OFFSET + 4
 _PICTURE_INTERVAL = 0.09  # seconds
 _THUMBNAIL_PIXELS = 320 * 240
@@ -26,7 +26,6 @@ _CUT_SIZE, _LEAST_CUT, _CUT_FACTOR, _CHANGES_AVERAGED = (80, 60), 0.15, 3, 3
 _BLANK = 2.0  # the standard deviation of a picture that shows nothing, as in darkness
 _AT_REST = 0.02  # the share of its width by which a picture may move in a second
 _OVERHANG = 0.04  # seconds before a tracklet's first box and after its last, for which those still hold
-_BORDER = 2  # pixels from the frame's side within which a person may be cut off
 
 
 class Tracklet:
@@ -105,7 +104,7 @@ class History:
     def without_cut_sides(self, boxes: Boxes) -> Boxes:
         """With NaN for each side that lies on the frame's border, and so is not the person's."""
         margins = np.abs(boxes - (0, 0, self.size[1], self.size[0]))
-        return np.where(margins < _BORDER, np.nan, boxes)
+        return np.where(margins < BORDER, np.nan, boxes)
 
     def _add_motion(self, time: float, motion: Affine | None) -> None:
         step = np.zeros(3)

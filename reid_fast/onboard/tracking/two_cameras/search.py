@@ -4,7 +4,7 @@ A hypothesis is a time offset, a scale and a shift. Any one person in each camer
 So a hypothesis is trusted only if more speaks for it: the pictures' edges, other people, or a path that nobody else
 took. It also has to be clearly better than every hypothesis that would join people differently.
 
-Evidence is the logarithm of a likelihood ratio, against the two cameras showing different people.
+Evidence and odds are logarithms of likelihood ratios, as in tracklet_pairs.py.
 """
 
 from collections.abc import Sequence
@@ -12,35 +12,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reid_fast.onboard.tracking.observations import Floats, Indices, Mask
-from reid_fast.onboard.tracking.two_cameras.history import MAX_OFFSET, History, Tracklet, boxes_of, common_time
+from reid_fast.onboard.tracking.observations import Floats
+from reid_fast.onboard.tracking.two_cameras.history import History, common_time
 from reid_fast.onboard.tracking.two_cameras.registration import register
+from reid_fast.onboard.tracking.two_cameras.tracklet_pairs import Hypotheses, TrackletPairs
 
-_TICK = 1 / 15  # seconds between the offsets that are tried
-_WINDOW = np.arange(0, 44, 2)  # the ticks, counted back, at which two tracklets are compared
-_MAX_TRACKLETS, _RECENT = 16, 4.0  # of each camera, those seen most in about these last seconds
-_MAX_SEEDS = 400  # hypotheses that single pairs suggest
-
-# A box is compared by three coordinates: the x of its centre, its top and its bottom.
-_ERROR, _JITTER = 0.07, 0.03  # by which two detectors' differ, in all and from frame to frame, as shares of the height
-_PIXEL_ERROR = 1.5
-_SEED_SCALE_ERROR = 0.06  # of the scale that one person's two heights give
-_SAME_PLACE = 5.0  # the evidence from a pair that coincides
-_FULL_SECONDS = 0.6  # for which it has to do so to count in full
-_PATH_SECONDS = 2.0  # over which moving alike counts once
-_CHANCE_PATH = 0.3  # the evidence from moving alike that the jitter of two people at rest can give
-_LEFT_OUT = -2.0  # for one person in each camera whom the other should see, and who have no partner
-
-_NEEDED = 16.0  # by a hypothesis that rests on people alone
-_NEEDED_IF_CONFIRMED = 2.5  # by one that the pictures' edges, or the mapping that held before, confirm
+_NEEDED = 16.0  # the evidence, for a hypothesis that rests on people alone
+_NEEDED_IF_CONFIRMED = 2.5  # for one that the pictures' edges, or the mapping that held before, confirm
 _MARGIN = 2.0  # over a rival
-_OTHER_PLACE, _OTHER_OFFSET = 0.2, 0.3  # what makes a rival: a share of a person's height, and seconds
+_OTHER_OFFSET = 0.3  # seconds; offsets that are closer count as one
 # Among many offsets, some match by chance. So the prior falls with this power of the seconds from the expected offset,
 # and by a further step beside one that is known.
 _OFFSET_POWER, _NOT_AS_KNOWN = 2.5, -3.0
 _SECONDS_FOR_AN_OFFSET = 1.0  # that a pair has to share, so that the offsets beside it can be judged too
-
-_PairIndex = Indices | tuple[Indices, Indices, Indices]  # offsets with all their pairs, or single pairs
 
 
 class Hypothesis(NamedTuple):
@@ -54,14 +38,6 @@ class Hypothesis(NamedTuple):
 class Found(NamedTuple):
     hypothesis: Hypothesis
     is_offset_known: bool  # it is not while nobody moves, when it does not matter either
-
-
-class _Hypotheses(NamedTuple):
-    """H of them, as arrays."""
-
-    lags: Indices  # the places of their offsets in `_Pairs.offsets`
-    scales: Floats
-    shifts: Floats  # (H, 3), for each coordinate
 
 
 def search(
@@ -82,40 +58,47 @@ def search(
         earlier: The last hypothesis that was trusted.
         scales: More to try on the pictures, as those that people suggest may all be wrong.
     """
-    pairs = _Pairs(visible, infrared, offset)
+    pairs = TrackletPairs(visible, infrared, offset)
     if not pairs.seconds.any():
         return search_pictures(visible, infrared, offset, is_offset_known, scales)
-    changes = np.abs(pairs.offsets - offset)
-    priors = -_OFFSET_POWER * np.log(np.hypot(1, changes)) + _NOT_AS_KNOWN * is_offset_known * (changes > _OTHER_OFFSET)
+
+    def is_as_known(hypothesis: Hypothesis) -> bool:
+        return is_offset_known and abs(hypothesis.offset - offset) <= _OTHER_OFFSET
+
+    # People suggest hypotheses. The pictures are tried near the likeliest of them, and then at the other scales.
+    priors = _offset_priors(pairs.offsets, offset, is_offset_known)
     suggested = pairs.refined(pairs.seeds(priors))
     likeliest = int((pairs.total(suggested) + priors[suggested.lags]).argmax())
-
     attempts = [(pairs.offsets[suggested.lags[likeliest]], suggested.scales[likeliest])]
-    attempts += [(offset, scale) for scale in scales]
-    registered = next(filter(None, (_from_pictures(visible, infrared, *attempt) for attempt in attempts)), None)
+    registered = _first_registered(visible, infrared, attempts + [(offset, scale) for scale in scales])
+
+    # A mapping that the pictures confirm, or that held before, competes too, and needs less evidence from people.
     confirmed = registered or earlier
     hypotheses = _with_every_offset(suggested, confirmed, len(pairs.offsets)) if confirmed else suggested
     is_suggested = np.arange(len(hypotheses.lags)) < len(suggested.lags)
     odds = pairs.total(hypotheses) + priors[hypotheses.lags] - np.where(is_suggested, _NEEDED, _NEEDED_IF_CONFIRMED)
-
     best = int(odds.argmax())
-    rivals = pairs.joins_others(hypotheses, best)
-    if odds[best] < 0 or odds[rivals].max(initial=-np.inf) > odds[best] - _MARGIN:
-        are_pictures_enough = registered and is_offset_known and abs(registered.offset - offset) <= _OTHER_OFFSET
-        return Found(registered._replace(offset=offset), True) if registered and are_pictures_enough else None
+    is_rival = pairs.joins_others(hypotheses, best)
+    has_close_rival = odds[is_rival].max(initial=-np.inf) > odds[best] - _MARGIN
+    if odds[best] < 0 or has_close_rival:  # the pictures alone are enough only at an offset that is known
+        return Found(registered._replace(offset=offset), True) if registered and is_as_known(registered) else None
 
     # The odds depend on how many people each offset's window happens to hold. Only motion tells offsets apart.
-    misfits, offsets = np.where(rivals, np.inf, pairs.misfits(hypotheses, best)), pairs.offsets[hypotheses.lags]
-    is_alike = is_suggested == is_suggested[best]
-    chosen = int(np.where(is_alike & (misfits < _MARGIN), priors[hypotheses.lags] - misfits, -np.inf).argmax())
+    offsets = pairs.offsets[hypotheses.lags]
+    misfits = np.where(is_rival, np.inf, pairs.misfits(hypotheses, best))
+    has_same_origin = is_suggested == is_suggested[best]
+    fits_as_well = has_same_origin & (misfits < _MARGIN)
+    chosen = int(np.where(fits_as_well, priors[hypotheses.lags] - misfits, -np.inf).argmax())
     found = Hypothesis(float(offsets[chosen]), float(hypotheses.scales[chosen]), hypotheses.shifts[chosen, :2])
-    if is_offset_known and abs(found.offset - offset) <= _OTHER_OFFSET:
+    if is_as_known(found):
         return Found(found, True)
 
     # A moving camera's pictures also match at a wrong offset, with another shift. So they do not vouch for the offset.
-    is_plausible = (is_alike | (not visible.is_at_rest())) & (misfits < misfits[chosen] + _MARGIN)
-    stands_out = (np.abs(offsets[is_plausible] - found.offset) <= _OTHER_OFFSET).all()
-    return Found(found, bool(stands_out and pairs.seconds[hypotheses.lags[chosen]].max() >= _SECONDS_FOR_AN_OFFSET))
+    may_object = has_same_origin | (not visible.is_at_rest())
+    plausible_offsets = offsets[may_object & (misfits < misfits[chosen] + _MARGIN)]
+    stands_out = (np.abs(plausible_offsets - found.offset) <= _OTHER_OFFSET).all()
+    was_seen_long_enough = pairs.seconds[hypotheses.lags[chosen]].max() >= _SECONDS_FOR_AN_OFFSET
+    return Found(found, bool(stands_out and was_seen_long_enough))
 
 
 def search_pictures(
@@ -124,180 +107,31 @@ def search_pictures(
     """As `search`, without people. It takes a known offset, or cameras at rest, whose pictures match at any offset."""
     if not (is_offset_known or (visible.is_at_rest() and infrared.is_at_rest())):
         return None
-    registered = next(filter(None, (_from_pictures(visible, infrared, offset, scale) for scale in scales)), None)
+    registered = _first_registered(visible, infrared, [(offset, scale) for scale in scales])
     return Found(registered, is_offset_known) if registered else None
 
 
-def _from_pictures(visible: History, infrared: History, offset: float, scale: float) -> Hypothesis | None:
-    time = common_time(visible, infrared, offset)
-    visible_picture, infrared_picture = visible.picture_at(time), infrared.picture_at(time - offset)
-    if visible_picture is None or infrared_picture is None:
-        return None
-    found = register(visible_picture, infrared_picture, scale)
-    return Hypothesis(offset, found.scale, found.shift) if found else None
+def _offset_priors(offsets: Floats, expected: float, is_known: bool) -> Floats:
+    """The evidence against each offset, before anything has been compared."""
+    gaps = np.abs(offsets - expected)
+    return np.asarray(-_OFFSET_POWER * np.log(np.hypot(1, gaps)) + _NOT_AS_KNOWN * is_known * (gaps > _OTHER_OFFSET))
 
 
-def _with_every_offset(others: _Hypotheses, mapping: Hypothesis, lags: int) -> _Hypotheses:
-    return _Hypotheses(
-        np.concatenate([others.lags, np.arange(lags)]),
-        np.concatenate([others.scales, np.full(lags, mapping.scale)]),
-        np.concatenate([others.shifts, np.tile(mapping.shift[[0, 1, 1]], (lags, 1))]),
+def _first_registered(visible: History, infrared: History, attempts: list[tuple[float, float]]) -> Hypothesis | None:
+    """The mapping from the first of these offsets and expected scales at which the two pictures' edges match."""
+    for offset, scale in attempts:
+        time = common_time(visible, infrared, offset)
+        visible_picture, infrared_picture = visible.picture_at(time), infrared.picture_at(time - offset)
+        if visible_picture and infrared_picture and (found := register(visible_picture, infrared_picture, scale)):
+            return Hypothesis(offset, found.scale, found.shift)
+    return None
+
+
+def _with_every_offset(others: Hypotheses, mapping: Hypothesis, offset_count: int) -> Hypotheses:
+    """`others`, and after them this mapping at each of the offsets."""
+    x, y = mapping.shift
+    return Hypotheses(
+        np.concatenate([others.lags, np.arange(offset_count)]),
+        np.concatenate([others.scales, np.full(offset_count, mapping.scale)]),
+        np.concatenate([others.shifts, np.tile([x, y, y], (offset_count, 1))]),
     )
-
-
-class _Pairs:
-    """Each visible tracklet against each infrared one, at each offset.
-
-    Only the means, variances and covariances of their coordinates are kept, from which any mapping's errors follow.
-    Arrays are (offsets, visible tracklets, infrared tracklets), and most have the three coordinates as a last axis.
-    """
-
-    def __init__(self, visible: History, infrared: History, expected_offset: float) -> None:
-        self._sizes = visible.size, infrared.size
-        reach = round(MAX_OFFSET / _TICK)
-        ticks_ahead = round((visible.time - infrared.time - expected_offset) / _TICK) + np.arange(-reach, reach + 1)
-        first, heights = _coordinates(visible, np.maximum(ticks_ahead, 0))
-        second, _ = _coordinates(infrared, np.maximum(-ticks_ahead, 0))
-        has_people = np.isfinite(first).any(axis=(1, 2, 3)) & np.isfinite(second).any(axis=(1, 2, 3))
-        self.offsets = visible.time - infrared.time - ticks_ahead[has_people] * _TICK
-        first, second, self._heights = first[has_people], second[has_people], heights[has_people, :, None, None]
-
-        def summed(left: Floats, right: Floats) -> Floats:
-            """Over the window, for each pair."""
-            return np.moveaxis(left @ right.swapaxes(2, 3), 1, 3)
-
-        in_first, in_second = np.isfinite(first).astype(float), np.isfinite(second).astype(float)
-        first, second = np.nan_to_num(first), np.nan_to_num(second)
-        counts = summed(in_first, in_second)
-        self._known = counts > 0
-        is_placed = self._known[..., 0] & self._known[..., 1:].any(axis=-1)
-        self.seconds = counts[..., 0] * is_placed * _TICK * (_WINDOW[1] - _WINDOW[0])
-        counts = np.maximum(counts, 1)
-        self._visible, self._infrared = summed(first, in_second) / counts, summed(in_first, second) / counts
-        self._visible_variance = summed(first**2, in_second) / counts - self._visible**2
-        self._infrared_variance = summed(in_first, second**2) / counts - self._infrared**2
-        self._covariance = summed(first, second) / counts - self._visible * self._infrared
-        present = in_first[:, 0].transpose(1, 0, 2).reshape(first.shape[2], -1) if len(first) else np.zeros((0, 0))
-        self._seen_together = present @ present.T > 0  # (visible, visible): surely two people
-
-    def seeds(self, priors: Floats) -> _Hypotheses:
-        """The hypotheses under which one pair coincides, for the pairs that then agree best."""
-        lags, first, second = pair = np.nonzero(self.seconds)
-        visible, infrared, known = self._visible[pair], self._infrared[pair], self._known[pair]
-        is_whole = known.all(axis=1)
-        heights = [np.where(is_whole, box[:, 2] - box[:, 1], 1) for box in (visible, infrared)]
-        scales = np.where(is_whole, heights[0] / heights[1], self._sizes[0][1] / self._sizes[1][1])
-        shifts = _shifts_from((visible - scales[:, None] * infrared) * known, known.astype(float))
-        evidence = self._evidence((lags, first, second), scales[:, None], shifts) + priors[lags]
-        # Each offset gets its best before any gets a second, as a rival that is never tried cannot object.
-        order = np.lexsort((-evidence, lags))
-        rank = np.arange(len(order)) - lags[order].searchsorted(lags[order])
-        kept = order[np.argsort(rank - evidence[order], kind="stable")[:_MAX_SEEDS]]
-        return _Hypotheses(lags[kept], scales[kept], shifts[kept])
-
-    def refined(self, seeds: _Hypotheses) -> _Hypotheses:
-        """Each fitted, by least squares, to the pairs that it brings close."""
-        lags, scales, shifts = seeds
-        visible, infrared, known = self._visible[lags], self._infrared[lags], self._known[lags]
-        error = _ERROR * self._heights[lags] + _PIXEL_ERROR
-        for slack in (_SEED_SCALE_ERROR * self._sizes[0][1] / 4, 0):
-            evidence = self._evidence(lags, _by_pair(scales), shifts[:, None, None], slack)
-            weights = (_is_best(evidence) * evidence)[..., None] * known / error**2 + 1e-12
-            visible_mean = _shifts_from((weights * visible).sum(axis=(1, 2)), weights.sum(axis=(1, 2)))
-            infrared_mean = _shifts_from((weights * infrared).sum(axis=(1, 2)), weights.sum(axis=(1, 2)))
-            apart = infrared - infrared_mean[:, None, None]
-            covariance = (weights * apart * (visible - visible_mean[:, None, None])).sum(axis=(1, 2, 3))
-            variance = (weights * apart**2).sum(axis=(1, 2, 3))
-            scales = np.where(covariance > 1, covariance / (variance + 1e-12), scales)
-            shifts = visible_mean - scales[:, None] * infrared_mean
-        return _Hypotheses(lags, scales, shifts)
-
-    def total(self, hypotheses: _Hypotheses) -> Floats:
-        """The evidence for each, from everyone."""
-        lags, scales, shifts = hypotheses
-        evidence = self._evidence(lags, _by_pair(scales), shifts[:, None, None])
-        joined = _is_best(evidence)
-        weights = np.minimum(self.seconds[lags] / _FULL_SECONDS, 1)
-        in_visible = _by_pair(scales) * self._infrared[lags] + shifts[:, None, None]
-        in_infrared = (self._visible[lags] - shifts[:, None, None]) / _by_pair(scales)
-        visible_alone = (weights * _is_inside(in_infrared, self._sizes[1])).max(axis=2) * ~joined.any(axis=2)
-        infrared_alone = (weights * _is_inside(in_visible, self._sizes[0])).max(axis=1) * ~joined.any(axis=1)
-        # One camera may miss any number of people, in smoke or darkness. It tells when both have some left over.
-        left_out = np.minimum(visible_alone.sum(axis=1), infrared_alone.sum(axis=1))
-        return np.asarray((joined * evidence).sum(axis=(1, 2)) + _LEFT_OUT * left_out)
-
-    def joins_others(self, hypotheses: _Hypotheses, best: int) -> Mask:
-        """Which would put the people whom the `best` joins somewhere else, or join them with someone else."""
-        lags, scales, shifts = hypotheses
-        joined = _is_best(self._evidence(lags, _by_pair(scales), shifts[:, None, None]))
-        first, second = np.nonzero(joined[best])
-        pair = lags[best], first, second
-        places = scales[:, None, None] * self._infrared[pair] + shifts[:, None]
-        errors = (np.abs(places - places[best]) * self._known[pair]).max(axis=2)
-        is_elsewhere = errors > _OTHER_PLACE * self._heights[lags[best], first, 0, 0] + 2 * _PIXEL_ERROR
-        someone_else = self._seen_together[:, first] & (np.arange(joined.shape[1])[:, None] != first)
-        has_other_partner = (joined[:, :, second] & someone_else).any(axis=1)
-        return np.asarray(2 * (is_elsewhere | has_other_partner).sum(axis=1) >= len(first))
-
-    def misfits(self, hypotheses: _Hypotheses, best: int) -> Floats:
-        """How much less evidence each has from the places of the people whom the `best` joins, and who move."""
-        lags, scales, shifts = hypotheses
-        evidence = self._evidence(lags[[best]], _by_pair(scales[[best]]), shifts[[best], None, None])
-        _, first, second = np.nonzero(_is_best(evidence))
-        same_place, same_path = self._cues((lags[:, None], first, second), scales[:, None, None], shifts[:, None])
-        is_moving = np.clip(same_path[best] - _CHANCE_PATH, 0, 1)
-        return np.asarray((same_place[best] - np.maximum(same_place, 0)) @ is_moving)
-
-    def _evidence(self, pairs: _PairIndex, scale: Floats, shift: Floats, slack: float = 0) -> Floats:
-        """That these pairs are one person each. `slack` widens the error, in pixels."""
-        same_place, same_path = self._cues(pairs, scale, shift, slack)
-        return same_place + self.seconds[pairs] / _PATH_SECONDS * same_path
-
-    def _cues(self, pairs: _PairIndex, scale: Floats, shift: Floats, slack: float = 0) -> tuple[Floats, Floats]:
-        """The evidence from the pairs being in one place, and from their moving alike, wherever they are."""
-        heights = np.broadcast_to(self._heights, (*self.seconds.shape, 1))[pairs]
-        unrelated = np.maximum(self._visible_variance[pairs] + scale**2 * self._infrared_variance[pairs], 0)
-        scatter = np.maximum(unrelated - 2 * scale * self._covariance[pairs], 0)
-        squared_error = (self._visible[pairs] - scale * self._infrared[pairs] - shift) ** 2 + scatter
-        deviations = squared_error * self._known[pairs] / (_ERROR * heights + _PIXEL_ERROR + slack) ** 2
-        same_place = np.minimum(self.seconds[pairs] / _FULL_SECONDS, 1) * (_SAME_PLACE - deviations.sum(axis=-1) / 2)
-        jitter = (_JITTER * heights + _PIXEL_ERROR) ** 2
-        return same_place, np.log((unrelated + jitter) / (scatter + jitter)).sum(axis=-1) / 2
-
-
-def _coordinates(history: History, ticks_back: Indices) -> tuple[Floats, Floats]:
-    """(offsets, 3, tracklets, window) with NaN where unknown, and each tracklet's height, (offsets, tracklets)."""
-
-    def presence(tracklet: Tracklet) -> float:
-        return float(np.diff(np.exp((tracklet.times[[0, -1]] - history.time) / _RECENT))[0])
-
-    tracklets = sorted(history.tracklets_since(history.changed), key=presence, reverse=True)[:_MAX_TRACKLETS]
-    ticks, places = np.unique(ticks_back[:, None] + _WINDOW, return_inverse=True)
-    boxes = boxes_of(tracklets, history.time - ticks * _TICK)
-    boxes[:, history.time - ticks * _TICK < history.changed] = np.nan
-    left, top, right, bottom = np.moveaxis(history.without_cut_sides(boxes), 2, 0)
-    windows = places.reshape(len(ticks_back), -1)
-    heights = (boxes[..., 3] - boxes[..., 1])[:, windows]
-    mean_heights = np.nansum(heights, axis=2) / np.maximum(np.isfinite(heights).sum(axis=2), 1)
-    return np.stack([(left + right) / 2, top, bottom])[:, :, windows].transpose(2, 0, 1, 3), mean_heights.T
-
-
-def _shifts_from(sums: Floats, weights: Floats) -> Floats:
-    """(H, 3) weighted means, of which top and bottom share one."""
-    x, y = sums[:, 0] / weights[:, 0], sums[:, 1:].sum(axis=1) / weights[:, 1:].sum(axis=1)
-    return np.column_stack([x, y, y])
-
-
-def _by_pair(values: Floats) -> Floats:
-    return values[:, None, None, None]
-
-
-def _is_best(evidence: Floats) -> Mask:
-    """The pairs with evidence in their favour, in which neither has a better partner."""
-    best_of_both = np.maximum(evidence.max(axis=1, keepdims=True), evidence.max(axis=2, keepdims=True))
-    return np.asarray((evidence > 0) & (evidence == best_of_both))
-
-
-def _is_inside(coordinates: Floats, size: tuple[int, int]) -> Mask:
-    x, top, bottom = np.moveaxis(coordinates, -1, 0)
-    return np.asarray((x > 0) & (x < size[1]) & (top + bottom > 0) & (top + bottom < 2 * size[0]))

@@ -36,7 +36,7 @@ class TwoCameraTracker:
         gallery: The people to name, if any. Nothing is written to it.
         settings: For both cameras. The default is `TrackerSettings()`.
         expected_offset: The seconds to add to an infrared time for the visible one, if the true offset may be more than
-            15 seconds from 0. It need only be within 15 seconds of that.
+            `MAX_OFFSET` (15 seconds) from 0. It need only be that close to the true one.
 
     Attributes:
         views: By its modality, the last frame and the vectors of the people in it.
