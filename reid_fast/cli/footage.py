@@ -110,8 +110,8 @@ class Finder:
         if self._mot_file:
             return Camera(model, boxes_from_file(self._mot_file), modality, color, every, self._mot_file.frame_number)
         chosen = backend_for_onnx(backend.value)
-        works_ahead = video.source.is_on_disk and not chosen.uses_gpu
-        workers, threads = share_cores(every) if works_ahead else (0, None)
+        # A GPU's sessions belong to the thread that opened them.
+        workers, threads = (0, None) if chosen.uses_gpu else share_cores(video, every)
         if self._loaded is None:
             self._loaded = reid_fast.Detector(
                 self.detector, chosen.name, self.tiles, self.person_class, self.family, threads

@@ -64,7 +64,7 @@ class SessionContest(Session):
     def __init__(self, openers: Mapping[str, OpenSession], agree: Agree, winners: Winners, name: str) -> None:
         self._openers, self._agree, self._winners, self._name = openers, agree, winners, name
         self._exact, *rivals = openers
-        remembered = winners.get(name)
+        remembered = winners.get(name) or ""
         first = remembered if remembered in openers else self._exact
         self._in_use: tuple[str, Session] = first, SessionPool(openers[first])
         self._is_decided = remembered in openers or not rivals
@@ -160,8 +160,8 @@ class SessionContest(Session):
         self._keep(winner(timed) or self._exact)
 
     def _keep(self, name: str) -> None:
-        sessions = {self._in_use[0]: self._in_use[1], **self._rivals}
-        self._in_use = name, sessions.pop(name, None) or SessionPool(self._openers[name])
+        sessions = dict([self._in_use]) | self._rivals
+        self._in_use = name, sessions.pop(name) if name in sessions else SessionPool(self._openers[name])
         self._rivals, self._is_decided = {}, True
         for session in sessions.values():
             session.close()

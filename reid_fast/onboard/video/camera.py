@@ -42,14 +42,15 @@ def boxes_from_detector(detector: Callable[[Pixels, Color], Detections], color: 
     return lambda _, pixels: detector(pixels, color)
 
 
-def share_cores(every: int) -> tuple[int, int | None]:
-    """For a detector that runs on one of `every` frames of a recording: how many workers, and the threads of each.
+def share_cores(video: Video, every: int) -> tuple[int, int | None]:
+    """For a detector that runs on one of `every` frames: how many workers, and the most threads of each.
 
     Two frames on half of the cores each are done sooner than one after the other on all, whose threads wait for each
-    other at every layer. But where frames are skipped, the few that are read ahead seldom hold two to search.
+    other at every layer. But only a recording that is searched in every frame always has two to give.
     """
     cores = allowed_cores() or os.cpu_count() or 1
-    return (2, cores // 2) if every == 1 and cores > 1 else (1, None)
+    has_two_frames_ready = video.source.is_on_disk and every == 1
+    return (2, cores // 2) if has_two_frames_ready and cores > 1 else (1, None)
 
 
 class Summary(NamedTuple):
@@ -117,7 +118,10 @@ class Camera:
         return self._frame_number(self._last_place)
 
     def expect(self, frame: VideoFrame) -> None:
-        """Begin on a frame whose turn is yet to come. That changes when the work is done, and never its result."""
+        """Begin on a frame whose turn is yet to come. That changes when the work is done, and never its result.
+
+        Call it for all of the camera's frames, or for none.
+        """
         if self._workers and self._frames:  # the first frame settles the modality
             # This takes the frames in between to be readable. If one is not, `look` makes up for it.
             is_due = (self._expected_frames - self._next_detection) % self._every == 0
