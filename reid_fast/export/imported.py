@@ -18,7 +18,7 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import MODALITIES, Codes, Modality, Pixels, Size, Vectors
 from reid_fast.embedder import Embedder
 from reid_fast.export import rewrites
-from reid_fast.export.int8 import Rewriter, replace_input
+from reid_fast.export.editing import Rewriter, replace_input
 from reid_fast.export.ranges import bytes_per_image
 from reid_fast.export.trace import to_model
 from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, MAX_BATCH, SOURCE, Bundle, Precision

@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from reid_fast.core.progress import progress
+from reid_fast.export.editing import Rewriter, replace_input
 from reid_fast.export.ranges import Ranges, channel_peaks
 from reid_fast.export.trace import to_model
 from reid_fast.formats.bundle import EMBEDDINGS
@@ -25,17 +26,8 @@ _SWITCHES = "switches"
 _MIN_PRODUCTS_PER_VALUE = 32  # as in a 1x1 convolution from 64 channels to 64, the narrowest of a ResNet-50
 
 
-class Rewriter:
-    def __init__(self, graph: gs.Graph) -> None:
-        self.graph = graph
-
-    def add(self, op: str, name: str, inputs: list[Any], dtype: Any = np.float32, **attributes: Any) -> gs.Tensor:
-        tensors = [
-            x if isinstance(x, gs.Tensor) else gs.Constant(f"{name}/{k}", np.asarray(x)) for k, x in enumerate(inputs)
-        ]
-        output = gs.Variable(name, np.dtype(dtype))
-        self.graph.nodes.append(gs.Node(op, name, attributes, tensors, [output]))
-        return output
+class Quantiser(Rewriter):
+    """Adds the nodes that quantise."""
 
     def round_trip(self, node: gs.Node, x: gs.Tensor, scale: float, zero: np.integer[Any]) -> gs.Tensor:
         """Quantise and dequantise. The nodes are named after `node`'s stage, which decides their float type."""
@@ -141,7 +133,7 @@ def equalise(graph: gs.Graph, probes: Probes) -> None:
 
     A transformer has a few channels far larger than the rest, and one scale for all would round the others away.
     """
-    rewriter = Rewriter(graph)
+    rewriter = Quantiser(graph)
     layers = {name: nodes for name, nodes in find_layers(graph).items() if nodes[0].op == "MatMul"}
     for name, peaks in channel_peaks(graph, list(layers), probes).items():
         nodes = layers[name]
@@ -166,7 +158,7 @@ def find_sensitive(
     One graph with a switch per layer serves every trial. Its weights are all rounded, which costs far less.
     """
     graph = graph.copy()
-    rewriter = Rewriter(graph)
+    rewriter = Quantiser(graph)
     layers = {name: nodes for name, nodes in find_layers(graph).items() if name not in left_out}
     # A layer's loss grows with the square of its rounding step. The trials use TensorRT's step; the CPU's is finer
     # where a tensor has mostly one sign.
@@ -205,19 +197,13 @@ def _over_budget(names: list[str], losses: NDArray[Any]) -> set[str]:
     return {names[index] for index in order[np.cumsum(losses[order]) > BUDGET]}
 
 
-def replace_input(tensor: gs.Tensor, new: gs.Tensor, readers: list[gs.Node] | None = None) -> None:
-    """Make these nodes read `new` in place of `tensor`. By default, all that read it."""
-    for reader in list(tensor.outputs) if readers is None else readers:
-        reader.inputs = [new if x is tensor else x for x in reader.inputs]
-
-
 def quantise_for_tensorrt(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]) -> None:
     """Explicit Q/DQ with zero points of 0, on each layer's input and on the ResNet's shortcuts.
 
     TensorRT fuses a block's last convolution with its sum. Unless the shortcut arrives in int8 too, that has to write
     floats, and the next Q stays a kernel of its own.
     """
-    rewriter = Rewriter(graph)
+    rewriter = Quantiser(graph)
     layers = [nodes for name, nodes in find_layers(graph).items() if name not in sensitive]
 
     def quantise(node: gs.Node, x: gs.Tensor, readers: list[gs.Node]) -> None:
@@ -240,7 +226,7 @@ def quantise_for_tensorrt(graph: gs.Graph, ranges: Ranges, sensitive: Collection
 
 def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]) -> None:
     """Unsigned activations with zero points. ONNX Runtime fuses a convolution only if its output is quantised too."""
-    rewriter = Rewriter(graph)
+    rewriter = Quantiser(graph)
     # By name, each tensor to quantise: a node of its stage, the tensor, and the nodes that are to read the result.
     activations: dict[str, tuple[gs.Node, gs.Tensor, list[gs.Node]]] = {}
     for name, nodes in find_layers(graph).items():
@@ -258,7 +244,7 @@ def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]
     graph.cleanup().toposort()
 
 
-def quantise_unsigned(rewriter: Rewriter, node: gs.Node, x: gs.Tensor, ranges: Ranges, readers: list[gs.Node]) -> None:
+def quantise_unsigned(rewriter: Quantiser, node: gs.Node, x: gs.Tensor, ranges: Ranges, readers: list[gs.Node]) -> None:
     """Make `readers` read the activation `x` of `node`'s stage through uint8, over its whole range."""
     scale, low = _unsigned_scale(ranges, x), _span(ranges, x)[0]
     replace_input(x, rewriter.round_trip(node, x, scale, np.uint8(round(-low / scale))), readers)

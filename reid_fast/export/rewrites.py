@@ -15,7 +15,7 @@ from onnx import helper, version_converter
 from onnxscript import optimizer
 
 from reid_fast.core.errors import ReidError
-from reid_fast.export.int8 import Rewriter, replace_input
+from reid_fast.export.editing import Rewriter, replace_input
 from reid_fast.export.trace import OPSET, quiet, to_model
 
 BATCH = "batch"  # the name of an open first axis

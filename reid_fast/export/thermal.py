@@ -10,7 +10,8 @@ from scipy.special import logit
 
 from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Pixels
-from reid_fast.export.int8 import Rewriter, replace_input
+from reid_fast.export.editing import replace_input
+from reid_fast.export.int8 import Quantiser
 from reid_fast.export.trace import OPSET, export_onnx, to_model
 from reid_fast.formats.thermal import FORMAT, FORMAT_KEY, INPUT, OUTPUT, SIDE_MULTIPLE
 from reid_fast.models.folded import HEAD
@@ -65,7 +66,7 @@ def _activation_peaks(graph: gs.Graph, inputs: Pixels) -> dict[str, float]:
 
 def _pack_first_layer(graph: gs.Graph) -> None:
     """Read each four pixels of a row as four channels, since int8 kernels are slow on one. The sums stay the same."""
-    rewriter, first = Rewriter(graph), next(node for node in graph.nodes if node.op == "Conv")
+    rewriter, first = Quantiser(graph), next(node for node in graph.nodes if node.op == "Conv")
     # Its 8 columns start 2 pixels before a group of four, and so lie in three groups.
     weight = np.pad(first.inputs[1].values[:, 0] / 128, ((0, 0), (0, 0), (2, 2))).reshape(-1, 8, 3, 4)
     centred = rewriter.add("Sub", "body/centred", [graph.inputs[0], np.float32(128)])
@@ -79,7 +80,7 @@ def _pack_first_layer(graph: gs.Graph) -> None:
 
 def _quantise(graph: gs.Graph, peaks: dict[str, float]) -> None:
     """Keep every tensor up to the head in int8. Floats around the sums and in the first layer are a third slower."""
-    rewriter = Rewriter(graph)
+    rewriter = Quantiser(graph)
     for node in list(graph.nodes):
         output, readers = node.outputs[0], list(node.outputs[0].outputs)
         if node.op == "Conv" and output.name != OUTPUT:

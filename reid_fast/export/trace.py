@@ -70,11 +70,8 @@ def export_graph(network: Network, modality: Modality) -> gs.Graph:
     graph.import_domains = [onnx.helper.make_opsetid("", OPSET)]
     for node in graph.nodes:
         if node.op == MARK:
-            node.op, node.domain, node.name = (
-                "Identity",
-                None,
-                f"{node.name.partition('/')[0]}/{node.attrs.pop('name')}",
-            )
+            node.op, node.domain = "Identity", None
+            node.name = f"{node.name.partition('/')[0]}/{node.attrs.pop('name')}"
     return graph.cleanup(remove_unused_graph_inputs=True)
 
 

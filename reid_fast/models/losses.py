@@ -12,7 +12,7 @@ from reid_fast.models.network import Features
 Losses = dict[str, Tensor]
 
 _CONTRAST_TEMPERATURE = 0.07
-_IMPOSSIBLE = -1e4  # a logit with no chance. Minus infinity would give NaN when multiplied by its target of 0
+IMPOSSIBLE = -1e4  # a logit with no chance. Minus infinity would give NaN when multiplied by its target of 0
 
 
 class TrainingSet(NamedTuple):
@@ -75,7 +75,7 @@ def identity_loss(logits: Tensor, labels: Tensor, strangers: Tensor, smoothing: 
     own = labels[:, None] == torch.arange(strangers.shape[1], device=labels.device)
     choices = own | strangers
     target = (1 - smoothing) * own + smoothing * choices / choices.sum(dim=1, keepdim=True)
-    log_chances = logits.masked_fill(~choices[:, None], _IMPOSSIBLE).log_softmax(dim=2)
+    log_chances = logits.masked_fill(~choices[:, None], IMPOSSIBLE).log_softmax(dim=2)
     return -(target[:, None] * log_chances).sum(dim=2).mean()
 
 
@@ -109,5 +109,5 @@ def supervised_contrast(units: Tensor, labels: Tensor, strangers: Tensor) -> Ten
     same_image = torch.eye(len(units), dtype=torch.bool, device=units.device)
     positives = (labels[:, None] == labels) & ~same_image
     choices = positives | strangers.index_select(1, labels)
-    logits = (units @ units.T / _CONTRAST_TEMPERATURE).masked_fill(~choices, _IMPOSSIBLE)
+    logits = (units @ units.T / _CONTRAST_TEMPERATURE).masked_fill(~choices, IMPOSSIBLE)
     return F.cross_entropy(logits, positives / positives.sum(dim=1, keepdim=True))

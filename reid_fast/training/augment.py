@@ -53,9 +53,8 @@ def _recolour(images: Tensor, settings: Augment, rng: np.random.Generator) -> Te
     gains = 1 + coloured * _to_device(settings.tint * rng.uniform(-1, 1, (count, 3, 1)), device)
     grey_weights = rng.dirichlet([0.5] * 3, count)[..., None]  # each channel's share in the grey level
     turns_grey = rng.random((count, 1, 1)) < settings.grey
-    mix = gains * _to_device(
-        np.where(turns_grey, grey_weights, np.eye(3)), device
-    )  # (B, 3, 3), input to output channel
+    # (B, 3, 3), from input channel to output channel
+    mix = gains * _to_device(np.where(turns_grey, grey_weights, np.eye(3)), device)
     brightness, contrast = _to_device(1 + settings.light * rng.uniform(-1, 1, (2, count, 1, 1)), device)
     offset = brightness * (1 - contrast) * (mean @ mix).mean(dim=2, keepdim=True)
     return torch.baddbmm(offset, images.flatten(1, 2), brightness * contrast * mix).clamp_(0, 255).view(images.shape)

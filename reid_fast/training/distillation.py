@@ -11,10 +11,10 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Modality, Vectors
 from reid_fast.core.vectors import unit
 from reid_fast.data.dataset import Sample
-from reid_fast.data.folders import MODALITY_FOLDERS
+from reid_fast.data.folders import MODALITY_FOLDERS, labelled_by_folder
 from reid_fast.evaluation.protocols import embed_samples
-from reid_fast.evaluation.search import labelled_by_folder
 from reid_fast.formats.bundle import Bundle, is_bundle
+from reid_fast.models.losses import IMPOSSIBLE
 from reid_fast.runtime.load import load
 
 _TEMPERATURE = 0.2
@@ -73,4 +73,4 @@ def distillation_loss(student: Tensor, teacher: Tensor) -> Tensor:
 
 def _log_softmax_of_similarities(units: Tensor) -> Tensor:
     same_image = torch.eye(len(units), dtype=torch.bool, device=units.device)
-    return (units @ units.T / _TEMPERATURE).masked_fill(same_image, -1e4).log_softmax(dim=1)
+    return (units @ units.T / _TEMPERATURE).masked_fill(same_image, IMPOSSIBLE).log_softmax(dim=1)

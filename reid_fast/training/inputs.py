@@ -1,7 +1,5 @@
 """What a run learns from: its labelled images and, if it has them, a teacher, unlabelled crops and earlier weights."""
 
-import hashlib
-import json
 import logging
 import os
 from collections.abc import Sequence
@@ -21,6 +19,7 @@ from reid_fast.data.dataset import (
 )
 from reid_fast.data.fingerprints import without_training_people
 from reid_fast.data.preprocess import decode
+from reid_fast.data.runs import listing_digest, training_listing, was_trained_on
 from reid_fast.data.validation import hold_out_tracks
 from reid_fast.evaluation.protocols import matchable
 from reid_fast.formats.recipe import Recipe
@@ -60,7 +59,7 @@ class TrainingInputs:
             extra: The teacher, unlabelled crops and earlier weights.
         """
         samples, validation = _split(dataset, recipe)
-        listing: list[object] = [(os.path.relpath(s.path, dataset.root), s.identity, s.modality) for s in dataset.train]
+        listing = training_listing(dataset)
         if dataset.seen_together is not None:  # joining depends on these too
             listing.append([sample.camera for sample in dataset.train])
             listing.append(sorted((track, sorted(others)) for track, others in dataset.seen_together.items()))
@@ -79,8 +78,7 @@ class TrainingInputs:
                 raise ReidError("Unlabelled crops are learnt from a teacher. Give one with --teacher.")
             unlabelled = unlabelled_samples(Path(extra.unlabelled), modalities_of(samples), dataset.root)
             listing += [os.path.relpath(sample.path, extra.unlabelled) for sample in unlabelled]
-        digest = hashlib.sha256(json.dumps(listing).encode()).hexdigest()
-        return cls(recipe, extra, samples, validation, unlabelled, digest, dataset.seen_together)
+        return cls(recipe, extra, samples, validation, unlabelled, listing_digest(listing), dataset.seen_together)
 
     def trainer(self, checkpoint: Path | None = None) -> Trainer:
         """Check that a step fits in memory, and only then decode the images and fetch the weights.
@@ -90,9 +88,8 @@ class TrainingInputs:
         """
         recipe, extra = self.recipe, self.extra
         device = best_device()
-        images_per_step = PairSampler(self.samples, recipe.batch, recipe.seed).batch_size * (
-            2 if self.unlabelled else 1
-        )
+        labelled_per_step = PairSampler(self.samples, recipe.batch, recipe.seed).batch_size
+        images_per_step = 2 * labelled_per_step if self.unlabelled else labelled_per_step
         recompute = plan_memory(recipe, modalities_of(self.samples), images_per_step, device)
         if recompute and device.type == "cpu":
             stop_keeping_freed_memory()
@@ -127,7 +124,7 @@ def _refuse_leak(earlier: Trained, recipe: Recipe, dataset: Dataset, validation:
     folder = earlier.weights.parent
     if dataset.splits > 1 and earlier.trial != recipe.trial:
         raise ReidError(f"{folder} may have been trained on this trial's test people. Add: --set trial={earlier.trial}")
-    if earlier.run and earlier.run.metadata.data == str(dataset.root.resolve()):
+    if earlier.run and earlier.run.metadata.data and was_trained_on(earlier.run, dataset):
         not_held_out = set(identities_of(validation)) - set(earlier.run.metadata.validation_identities)
         if dataset.seen_together is not None:  # a harvest grows, and its new tracks are new to the earlier run too
             not_held_out -= set(identities_of(without_training_people(validation, dataset, folder)))

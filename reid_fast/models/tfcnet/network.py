@@ -98,9 +98,8 @@ class Compensation(nn.Module):
         self.hfa = nn.ModuleDict()  # by the stage that each transformer follows, counted from 1
         for stage, depth in enumerate(config.depths):
             if depth and not self.skip:
-                width = channels[stage] * (
-                    2 if self.hfa else 1
-                )  # all but the first also get their predecessor's output
+                # All but the first also get their predecessor's output.
+                width = channels[stage] * (2 if self.hfa else 1)
                 self.hfa[str(stage + 1)] = Encoder(width, grids[stage], depth, config.heads, config)
         self.gfc = (
             Encoder(channels[2], grids[2], config.gfc_depth, config.gfc_heads, config) if config.gfc_depth else None
