@@ -104,14 +104,15 @@ class Finder:
         every: int,
         video: "Video",
     ) -> "Camera":
-        from reid_fast.onboard.video.camera import Camera, boxes_from_detector, boxes_from_file, share_cores
+        from reid_fast.onboard.video.camera import Camera, boxes_from_detector, boxes_from_file
+        from reid_fast.onboard.video.cores import detector_share
         from reid_fast.runtime.onnx_network import backend_for_onnx
 
         if self._mot_file:
             return Camera(model, boxes_from_file(self._mot_file), modality, color, every, self._mot_file.frame_number)
         chosen = backend_for_onnx(backend.value)
         # A GPU's sessions belong to the thread that opened them.
-        workers, threads = (0, None) if chosen.uses_gpu else share_cores(video, every)
+        workers, threads = (0, None) if chosen.uses_gpu else detector_share(video, every)
         if self._loaded is None:
             self._loaded = reid_fast.Detector(
                 self.detector, chosen.name, self.tiles, self.person_class, self.family, threads

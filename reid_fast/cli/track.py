@@ -102,6 +102,7 @@ def track(
 ) -> None:
     """Follow people through a video and name those who are enrolled. Prints a line of JSON per frame."""
     from reid_fast.formats.record import check_record_folder, record_files
+    from reid_fast.onboard.video.cores import model_threads
     from reid_fast.onboard.video.outputs import Outputs
 
     finder = Finder(detections, detector, tiles, person_class, detector_family, frame_numbers)
@@ -137,7 +138,7 @@ def track(
         infrared_finder.read_detections(pair.videos["infrared"], min_score)
     with ThreadPoolExecutor(1) as thread:  # the tracker's slowest import goes on while the engine opens
         thread.submit(importlib.import_module, "scipy.optimize")
-        embedder = reid_fast.load(model, backend.value, None if pair else known_modality)
+        embedder = reid_fast.load(model, backend.value, None if pair else known_modality, model_threads(model, frames))
     from reid_fast.onboard.video.pair_pipeline import track_pair
     from reid_fast.onboard.video.pipeline import track_video
 

@@ -56,8 +56,6 @@ class CheckedEmbedder:
 
     def embed_boxes(self, frame: Any, boxes: Boxes, modality: Modality, color: Color) -> Vectors:
         """The model's rows, scaled to unit length. It knows its own frames' `color`."""
-        if not len(boxes):
-            return np.empty((0, self._dimension or 0), np.float32)
         result: Any = self._model.embed_boxes(frame, boxes, modality=modality)
         name = f"{type(self._model).__name__}.embed_boxes"
         try:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +19,6 @@ from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.video.reader import Video, VideoFrame
-from reid_fast.runtime.backends.cpu.processor import allowed_cores
 
 logger = logging.getLogger(__name__)
 
@@ -40,17 +38,6 @@ def boxes_from_file(file: MotFile) -> Detect:
 
 def boxes_from_detector(detector: Callable[[Pixels, Color], Detections], color: Color) -> Detect:
     return lambda _, pixels: detector(pixels, color)
-
-
-def share_cores(video: Video, every: int) -> tuple[int, int | None]:
-    """For a detector that runs on one of `every` frames: how many workers, and the most threads of each.
-
-    Two frames on half of the cores each are done sooner than one after the other on all, whose threads wait for each
-    other at every layer. But only a recording that is searched in every frame always has two to give.
-    """
-    cores = allowed_cores() or os.cpu_count() or 1
-    has_two_frames_ready = video.source.is_on_disk and every == 1
-    return (2, cores // 2) if has_two_frames_ready and cores > 1 else (1, None)
 
 
 class Summary(NamedTuple):
