@@ -25,6 +25,7 @@ from reid_fast.runtime.backends.cpu.openvino import import_openvino
 
 CORES = len(os.sched_getaffinity(0))
 TRIAL_ROUNDS = 15
+MOTION_ALONE = "The same, with no model"
 # Each tracker's default score, below which it pairs a box by its place alone.
 BOXMOT_TRACKERS = {"BoT-SORT": ("botsort", 0.63), "OccluBoost": ("occluboost", 0.57)}
 
@@ -219,5 +220,5 @@ def pipelines(detect, embed, video):
     """By name, a function that starts each pipeline in a process, whose results are a frame's ids and boxes."""
     steps = {f"BoxMOT {name}": partial(with_boxmot, *how, embed) for name, how in BOXMOT_TRACKERS.items()}
     steps["roboflow BoT-SORT"] = partial(with_roboflow, embed)
-    steps["The same, with no re-identification"] = partial(with_roboflow, None)
+    steps[MOTION_ALONE] = partial(with_roboflow, None)
     return {name: partial(_start_pipeline, new_step, detect, video) for name, new_step in steps.items()}

@@ -6,6 +6,7 @@ The peers need `boxmot`, `trackers`, `nncf` and `trackeval`. Enlarged clips and 
 cache. The code was tuned on MOT16-09 and on a thermal clip that is not used here.
 """
 
+import itertools
 import json
 import subprocess
 import sys
@@ -132,6 +133,10 @@ def race(starters, clip, timer):
     return {name: (outcome.frames_a_second, hota(clip, outcome.results)) for name, outcome in outcomes.items()}
 
 
+def cells(results):
+    return {name: f"{rate:.1f} / {score:.1f}" for name, (rate, score) in results.items()}
+
+
 @pytest.fixture(scope="session")
 def peers_models():
     """By modality, their detector and their re-identification model, once those have been set up."""
@@ -146,9 +151,8 @@ def test_against_the_peers(case, clips, cache, open_clip, options_for, peers_mod
 
     if not peers_models:
         examples = open_clip("MOT16-09-1080p")
-        people = list(zip(peers.frames_of(examples.video), (truth.boxes for truth in examples.truths), strict=True))[
-            ::10
-        ]
+        every_frame = zip(peers.frames_of(examples.video), examples.truths, strict=True)
+        people = [(frame, truth.boxes) for frame, truth in itertools.islice(every_frame, 0, None, 10)]
         embed = peers.Intel0288(clips / INTEL, people, cache)
         detect = peers.Yolox(clips / YOLOX, [frame for frame, _ in people], cache)
         peers_models |= {"visible": (detect, embed), "infrared": (peers.Thermal(), embed)}
@@ -157,9 +161,9 @@ def test_against_the_peers(case, clips, cache, open_clip, options_for, peers_mod
     ours = partial(track, clip.video, *options_for(clip))
     hold_contests(ours, clip)
     results = race({OURS: ours} | peers.pipelines(*peers_models[clip.modality], clip.video), clip, timer)
-    for name, (rate, score) in results.items():
-        row = {"Clip and pipeline": f"{case}: {name}", "Frames a second": f"{rate:.1f}", "HOTA": f"{score:.1f}"}
-        record("The whole pipeline", row | {"Ours over it": "" if name == OURS else f"{results[OURS][0] / rate:.2f}"})
+    fastest_peer = max(rate for name, (rate, _) in results.items() if name not in (OURS, peers.MOTION_ALONE))
+    speed_up = {"Speed-up": f"{results[OURS][0] / fastest_peer:.2f}"}
+    record("The whole pipeline", {"Clip": case} | cells(results) | speed_up)
 
 
 def hold_contests(start, clip):
@@ -176,8 +180,7 @@ def test_every(case, open_clip, options_for, timer, record):
     starters = {f"`--every {every}`": partial(track, clip.video, *options, "--every", every) for every in (1, 3, 7)}
     hold_contests(starters["`--every 1`"], clip)
     list(starters["`--every 3`"]().results)  # where frames are skipped, the detector has other threads to choose for
-    cells = {name: f"{rate:.1f} / {score:.1f}" for name, (rate, score) in race(starters, clip, timer).items()}
-    record("Skipping frames", {"Clip": case} | cells)
+    record("Skipping frames", {"Clip": case} | cells(race(starters, clip, timer)))
 
 
 @pytest.mark.parametrize("case", ["MOT16-09-1080p", "M3SVD-thermal"])
