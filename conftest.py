@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     group.addoption("--thermal", dest="reid_thermal", help="a data set of thermal tracks, to score the starter on")
     group.addoption("--frames", dest="reid_frames", help="the folder that scripts/thermal_set.py wrote")
     group.addoption("--batches", dest="reid_batches", help="batch sizes at which to time engines, such as 1,8,64")
+    group.addoption("--keep", dest="reid_keep", help="a folder in which built models outlast a benchmark")
     group.addoption("--full", action="store_true", dest="reid_full", help="the slowest tests and largest sizes too")
     group.addoption("--require-gpu", action="store_true", help="fail where there is no GPU, rather than skip")
 

@@ -52,7 +52,9 @@ def subjects(request, tmp_path_factory):
     if not runs:
         name, settings = default_recipe()
         runs = [train(load_recipe(name, settings), data, tmp_path_factory.mktemp("run") / name)]
-    return [Subject(run, data, tmp_path_factory.mktemp("bundles")) for run in runs]
+    kept = request.config.getoption("reid_keep")
+    scratch = Path(kept) if kept else tmp_path_factory.mktemp("bundles")
+    return [Subject(run, data, scratch / run.folder.name) for run in runs]
 
 
 @pytest.fixture
@@ -75,6 +77,12 @@ def machine():
 @pytest.fixture
 def timer(benchmark):
     return Timer(benchmark)
+
+
+@pytest.fixture
+def batches(request, full):
+    default = "1,8,64" if full or has_gpu() else "1,8"
+    return [int(batch) for batch in (request.config.getoption("reid_batches") or default).split(",")]
 
 
 @pytest.fixture

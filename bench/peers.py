@@ -4,20 +4,16 @@ Each peer is a function from uint8 images and their modality codes to embeddings
 """
 
 import copy
-import os
 from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
 
 from reid_fast.export.trace import trace
-from reid_fast.formats.bundle import IMAGES, MODALITY
 from reid_fast.models.devices import setting
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
-from reid_fast.runtime.backends.cpu.openvino import import_openvino
 from reid_fast.runtime.engine import SessionRunner
 
 TENSORRT_WORKSPACE = 8 * 2**30
@@ -102,42 +98,3 @@ def tensorrt(model, max_batch, folder):
     plan = build_plan(tensorrt, LOGGER, model.SerializeToString(), max_batch, TENSORRT_WORKSPACE)
     (folder / PLAN).write_bytes(plan)
     return SessionRunner(TensorRTSession(folder, max_batch, remedy="")).run
-
-
-def openvino(model, shape, settings):
-    """An ONNX model or one of OpenVINO's own, compiled for one input shape, which is its fastest."""
-    core, shapes = import_openvino().Core(), {IMAGES: shape, MODALITY: shape[:1]}
-    graph = model.clone() if hasattr(model, "clone") else core.read_model(model.SerializeToString())
-    names = [name for tensor in graph.inputs for name in shapes if name in tensor.names]
-    graph.reshape({name: shapes[name] for name in names})
-    request = core.compile_model(graph, "CPU", settings).create_infer_request()
-    return lambda *inputs: request.infer(list(inputs[: len(names)]))[0]
-
-
-def nncf_int8(model, calibration, **settings):
-    """A stock export as NNCF quantises it for OpenVINO. `settings` are those of `nncf.quantize`."""
-    os.environ["NNCF_CI"] = "1"  # or it reports its use
-    graph = import_openvino().Core().read_model(model.SerializeToString())
-    import nncf
-
-    inputs = [[one.images, one.modality][: len(graph.inputs)] for one in calibration.batches(1)]
-    return nncf.quantize(graph, nncf.Dataset(inputs), subset_size=len(inputs), **settings)
-
-
-def onnx_runtime_int8(model, calibration, folder):
-    """A stock export as ONNX Runtime's own quantiser gives it, with the steps and types that its manual advises."""
-    from onnxruntime import quantization
-
-    names = [tensor.name for tensor in model.graph.input]
-    inputs = ({name: one.inputs[name] for name in names} for one in calibration.batches(1))
-    stock, prepared, quantised = (folder / f"{name}.onnx" for name in ("stock", "prepared", "quantised"))
-    stock.write_bytes(model.SerializeToString())
-    quantization.quant_pre_process(stock, prepared, skip_symbolic_shape=True)
-    quantization.quantize_static(
-        prepared,
-        quantised,
-        SimpleNamespace(get_next=partial(next, inputs, None)),
-        per_channel=True,
-        activation_type=quantization.QuantType.QUInt8,
-    )
-    return str(quantised)

@@ -14,11 +14,11 @@ from reid_fast.runtime.parity import Probes
 
 
 class Subject:
-    """`data` is the set to test on, or None for the run's own. Bundles are built in the folder `scratch`."""
+    """`data` is the set to test on, or None for the run's own. What is built goes to `scratch`, unless it is there."""
 
     def __init__(self, run, data, scratch):
         self.run, self.data, self.name = run, data or data_of(run), run.folder.name
-        self.build_seconds, self._scratch, self._vectors = {}, scratch, {}
+        self.build_seconds, self.scratch, self._vectors = {}, scratch, {}
 
     @cached_property
     def dataset(self):
@@ -32,22 +32,33 @@ class Subject:
     @cached_property
     def truth(self):
         """Every test image, with the reference's embedding."""
+        return self.kept("truth", self._embed_test_images)
+
+    def _embed_test_images(self):
         samples = samples_of(self.dataset.protocols)
         modalities = [sample.modality for sample in samples]
         pixels = preprocess_batch([sample.path for sample in samples], self.reference.size, modalities)
         codes = modality_codes(modalities)
         return Probes(pixels, codes, self.reference.embed_pixels(pixels, codes))
 
+    def kept(self, name, make):
+        """The probes that `make` gives, stored under this name."""
+        path = self.scratch / f"{name}.safetensors"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            make().save(path)
+        return Probes.load(path)
+
     def scores(self, vectors):
         """Under the data set's first protocol."""
         return score(self.dataset.protocols, vectors)[0]
 
     def bundle(self, precision):
-        if precision not in self.build_seconds:
+        if not (self.scratch / precision).exists():
             start = time.perf_counter()
-            build_bundle(self.run.folder, self._scratch / precision, Options(precision, "cpu", self.data))
+            build_bundle(self.run.folder, self.scratch / precision, Options(precision, "cpu", self.data))
             self.build_seconds[precision] = time.perf_counter() - start
-        return self._scratch / precision
+        return self.scratch / precision
 
     def engine(self, precision):
         return reid_fast.load(self.bundle(precision), "cpu")

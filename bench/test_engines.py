@@ -1,7 +1,6 @@
-"""Engines against their peers: accuracy on the whole test set, then speed. No time is kept without parity."""
+"""Engines against their peers: accuracy on the whole test set, and TensorRT's speed. No time is kept without parity."""
 
 import copy
-import importlib.util
 from functools import partial
 from itertools import product
 
@@ -13,14 +12,12 @@ import torch._inductor.config
 import reid_fast
 from bench import peers
 from bench.report import ACCURACY_AGAINST_LATENCY
-from reid_fast.core.cuda import has_gpu
 from reid_fast.export.fp16 import emulated
 from reid_fast.formats.bundle import Bundle
 from reid_fast.formats.networks import HFFConfig
-from reid_fast.models.devices import setting
 from reid_fast.models.hff import HFF
 from reid_fast.runtime.backends import BACKENDS
-from reid_fast.runtime.backends.cpu.backend import RUNTIMES, chosen_runtime
+from reid_fast.runtime.backends.cpu.backend import chosen_runtime
 from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import compare, stored_probes
 
@@ -30,8 +27,6 @@ LOWEST_COSINE = {"fp32": 0.9999, "fp16": 0.999, "int8": 0.97}
 MEAN_COSINE = {"fp32": 0.9999, "fp16": 0.999, "int8": 0.99}
 DISTANCE_ERROR = {"fp32": 0.001, "fp16": 0.02, "int8": 0.15}
 MAP_POINTS = {"fp32": 0.1, "fp16": 0.1, "int8": 0.5}
-# The lowest cosine that a contender needs in order to be timed. OpenVINO's default is bf16 where the CPU has it.
-COSINE_TO_BE_TIMED = {"**int8 engine**": 0.97, "Stock, OpenVINO by default": 0.99}
 OUT_OF_MEMORY = "out of memory"
 
 
@@ -69,12 +64,6 @@ def test_accuracy_of_the_graph_for_tensorrt(subject, record, precision):
     check_accuracy(subject, record, engine.backend, vectors, precision)
 
 
-@pytest.fixture
-def batches(request, full):
-    default = "1,8,64" if full or has_gpu() else "1,8"
-    return [int(batch) for batch in (request.config.getoption("reid_batches") or default).split(",")]
-
-
 def time_batches(subject, timer, batches, contenders_for):
     """Times by contender and batch size, from preprocessed uint8 images in host memory to embeddings in host memory.
 
@@ -91,7 +80,7 @@ def time_batches(subject, timer, batches, contenders_for):
                     raise
                 times.setdefault(name, {})[batch] = OUT_OF_MEMORY
                 continue
-            assert (vectors * probes.embeddings).sum(axis=1).min() >= COSINE_TO_BE_TIMED.get(name, 0.999), name
+            assert (vectors * probes.embeddings).sum(axis=1).min() >= 0.999, name
             calls[name] = partial(embed, probes.images, probes.modality)
         for name, time in timer.race(calls, f"batch {batch}").items():
             times.setdefault(name, {})[batch] = time
@@ -113,47 +102,6 @@ def record_speed(record, title, subject, times, peers_of):
                 speed_up(time, [times[peer][batch] for peer in peers_of[name]]) for batch, time in by_batch.items()
             )
         record(title, row)
-
-
-def test_speed_on_a_cpu(subject, timer, record, batches):
-    if importlib.util.find_spec("openvino") is None:
-        pytest.skip("needs the openvino extra")
-    for precision in PRECISIONS:  # built now, before the peers take their memory
-        subject.bundle(precision)
-    network, modality = copy.deepcopy(subject.reference.network).cpu(), subject.reference.modalities[0]
-    stock = peers.stock_onnx(network, modality)
-    for_any_shape = {
-        "PyTorch eager": peers.pytorch(network, modality),
-        "torch.compile": peers.pytorch(network, modality, wrap=partial(torch.compile, dynamic=False)),
-        "Stock, ONNX Runtime": peers.onnx_runtime(stock),
-    }
-    openvino_settings = {
-        "Stock, OpenVINO in fp32": {"INFERENCE_PRECISION_HINT": "f32"},
-        "Stock, OpenVINO by default": {},
-    }
-    fp32 = Bundle.open(subject.bundle("fp32"), modality)
-    ours = {
-        "**fp32, ONNX Runtime**": RUNTIMES["ONNX Runtime"](fp32, fp32.graphs[0]).run,
-        "**fp32, OpenVINO**": RUNTIMES["OpenVINO"](fp32, fp32.graphs[0]).run,
-        "**fp16 engine**": subject.engine("fp16").embed_pixels,
-        "**int8 engine**": subject.engine("int8").embed_pixels,
-    }
-
-    def contenders_for(shape):
-        compiled = {name: peers.openvino(stock, shape, settings) for name, settings in openvino_settings.items()}
-        return for_any_shape | compiled | ours
-
-    torch.compiler.reset()
-    with setting(torch._inductor.config, "freezing", True):
-        times = time_batches(subject, timer, batches, contenders_for)
-    every_peer = [*for_any_shape, *openvino_settings]
-    peers_of = {
-        "**fp32, ONNX Runtime**": ["Stock, ONNX Runtime"],
-        "**fp32, OpenVINO**": ["Stock, OpenVINO in fp32"],
-        "**fp16 engine**": every_peer,
-        "**int8 engine**": every_peer,
-    }
-    record_speed(record, "CPU speed", subject, times, peers_of)
 
 
 def test_accuracy_against_latency(subjects, timer, record):

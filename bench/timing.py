@@ -9,10 +9,10 @@ import copy
 import time
 import tracemalloc
 
+import numpy as np
 import torch
 
 TURN_SECONDS, MAX_CALLS_A_TURN = 0.15, 200
-PAUSE_SECONDS = 0.05  # before each turn, so that the previous contender's spinning threads have gone to sleep
 SLOW_CALL_SECONDS = 2
 
 
@@ -27,7 +27,7 @@ class Timer:
         self._benchmark = benchmark
         benchmark._mode = "Timer"  # or it warns that the test never used it
 
-    def race(self, contenders, label=""):
+    def race(self, contenders, label="", turn_seconds=TURN_SECONDS):
         """The time of each of `contenders`, a dict of names and functions that take no arguments.
 
         They take turns for `--benchmark-min-rounds` rounds or more, and for `--benchmark-max-time` seconds each.
@@ -37,18 +37,21 @@ class Timer:
         clock, min_rounds, seconds = options["timer"], options["min_rounds"], options["max_time"] * len(contenders)
         if self._benchmark.disabled:
             min_rounds, seconds = 1, 0
-        calls_a_turn = {name: _calls_a_turn(call) for name, call in contenders.items()}
+        calls_a_turn = {name: _calls_a_turn(call, turn_seconds) for name, call in contenders.items()}
 
         deadline, rounds = time.perf_counter() + seconds, 0
         while rounds < min_rounds or time.perf_counter() < deadline:
             rounds += 1
             for name, call in contenders.items():
-                time.sleep(PAUSE_SECONDS)
+                time.sleep(turn_seconds / 3)  # so that the last contender's spinning threads have gone to sleep
                 if calls_a_turn[name] > 1:
                     _timed(call)  # brings a short call's data back into the processor's cache
                 for _ in range(calls_a_turn[name]):
                     entries[name].update(_timed(call, clock)[1])
-        return {name: _milliseconds(entry) for name, entry in entries.items()}
+        return {
+            name: _milliseconds(entry) | {"turns": np.median(np.reshape(entry.stats.data, (rounds, -1)), 1).tolist()}
+            for name, entry in entries.items()
+        }
 
     def once(self, name, call, label=""):
         """The result and the seconds of one call, for work that is too slow to repeat or that cannot be repeated."""
@@ -77,6 +80,12 @@ class Timer:
         return contender._make_stats(iterations=1)
 
 
+def speed_up(ours, theirs):
+    """Of two times from `Timer.race`. Their turns are compared round by round, so that the machine's drift cancels."""
+    rounds = min(len(ours["turns"]), len(theirs["turns"]))
+    return float(np.median(np.divide(theirs["turns"][:rounds], ours["turns"][:rounds])))
+
+
 def peak_bytes(call):
     """The most memory that Python and NumPy hold at once during `call`, beyond what they held before."""
     tracemalloc.start()
@@ -87,13 +96,13 @@ def peak_bytes(call):
         tracemalloc.stop()
 
 
-def _calls_a_turn(call):
+def _calls_a_turn(call, turn_seconds):
     """Also warms the call up: the first one compiles, tunes and records graphs."""
     _, first = _timed(call)
     if first > SLOW_CALL_SECONDS:
         return 1
     _, seconds = _timed(call)
-    return max(1, min(MAX_CALLS_A_TURN, int(TURN_SECONDS / seconds)))
+    return max(1, min(MAX_CALLS_A_TURN, int(turn_seconds / seconds)))
 
 
 def _timed(call, clock=time.perf_counter):

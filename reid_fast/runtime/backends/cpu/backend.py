@@ -26,7 +26,9 @@ ONNX_RUNTIME, OPENVINO, OPENVINO_BF16 = "ONNX Runtime", "OpenVINO", "OpenVINO bf
 _SMALL_GRAPH_BYTES = 16 << 20
 _BATCH_SIZES, _BATCH_SIZES_OF_A_SMALL_GRAPH = (1, 8), (1, 2, 4, 8)
 _SECONDS_PER_BATCH_SIZE = 0.2
-_BF16_MARGIN = 0.5  # of what parity allows: the probes are few, and other images lose more
+# bf16's mean loss of cosine may be this share of what parity allows one picture, as the probes are few. Their lowest
+# cosine would be no guide: it is that of a blank picture, which loses far more than any person does.
+_BF16_MARGIN = 0.15
 _CONTEST = "runtime"
 
 
@@ -95,10 +97,10 @@ def chosen_runtime(bundle: Bundle, graph: Graph) -> str:
 def _trial(runtime: str, bundle: Bundle, probe_sets: dict[str, Probes]) -> float:
     with Engine(bundle, runtime, partial(RUNTIMES[runtime], bundle), verify=False) as engine:
         checks = require_parity(engine, probe_sets, engine.precision)
-        lowest = min(cosine for check in checks for cosine in check.min_cosine.values())
+        mean = min(check.mean_cosine for check in checks)
         allowed_loss = 1 - TOLERANCES[engine.precision].min_cosine
-        if runtime == OPENVINO_BF16 and 1 - lowest > _BF16_MARGIN * allowed_loss:
-            raise ReidError(f"its lowest cosine, {lowest:.5f}, is too close to the limit.")
+        if runtime == OPENVINO_BF16 and 1 - mean > _BF16_MARGIN * allowed_loss:
+            raise ReidError(f"its mean cosine, {mean:.5f}, is too close to the limit.")
         return time_per_image(engine, _SECONDS_PER_BATCH_SIZE)
 
 

@@ -1,0 +1,146 @@
+"""The `cpu` back end against its peers, from preprocessed uint8 images to embeddings, with mAP in the same run.
+
+    pytest bench/test_cpu_speed.py --benchmark --run RUN [--batches 1,8,64] [--keep DIR] [--full]
+
+It needs the openvino extra and NNCF. --full adds PyTorch, eager and compiled.
+"""
+
+import copy
+import gc
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch._inductor.config
+
+from bench import cpu_peers, peers
+from bench.timing import speed_up
+from reid_fast.export.probes import calibration_probes, real_probes
+from reid_fast.formats.networks import EdgeConfig
+from reid_fast.models.devices import setting
+from reid_fast.models.registry import create_network
+from reid_fast.runtime.parity import Probes
+
+LOWEST_COSINE = {"int8": 0.97, "fp16": 0.999}  # of our engines, in order to be timed
+PEERS_LOWEST_COSINE = 0.8  # lenient, as a peer's mAP stands beside its time
+MANY_WEIGHTS = 100_000_000  # from which only one contender is in memory at a time, and in int8 alone
+TRAINED_STEPS = 100  # with fewer, mAP means nothing
+TURN_SECONDS = 0.03  # short, as a shared host's speed can double from one second to the next
+
+
+def weights_of(subject):
+    return sum(weight.numel() for weight in subject.reference.network.parameters())
+
+
+def write_peers(subject):
+    """The slow work that comes before any timing."""
+    modality = subject.reference.modalities[0]
+    network = copy.deepcopy(subject.reference.network).cpu()
+    calibration = subject.kept("calibration", lambda: calibration_probes(subject.reference, subject.dataset))
+    if weights_of(subject) > MANY_WEIGHTS:
+        calibration = calibration[:4]  # the quantisers hold every activation of every picture
+    if network.config.streams_per_modality:
+        calibration = calibration.only([modality])
+    cpu_peers.write_stock_models(network, modality, calibration, subject.scratch / "stock")
+    if isinstance(network.config, EdgeConfig):
+        larger = create_network(EdgeConfig(), [modality]).eval()
+        noise = np.random.default_rng(0).integers(256, size=(4, *larger.config.size, 3), dtype=np.uint8)
+        probes = Probes(noise, np.zeros(4, np.int32), np.zeros((4, 1), np.float32))
+        cpu_peers.write_stock_models(larger, modality, probes, subject.scratch / "larger")
+
+
+def our_name(precision):
+    return f"**{precision} engine**"
+
+
+def openers_for(subject, batch, precisions, with_pytorch):
+    """By name, a function from a batch's shape to the contender."""
+    openers = cpu_peers.stock_peers(subject.scratch / "stock", batch)
+    if with_pytorch:
+        network, modality = subject.reference.network, subject.reference.modalities[0]
+        compiled = partial(torch.compile, dynamic=False)
+        openers["PyTorch eager"] = lambda shape: peers.pytorch(network, modality)
+        openers["torch.compile"] = lambda shape: peers.pytorch(network, modality, wrap=compiled)
+    return openers | {our_name(each): lambda shape, each=each: subject.engine(each).embed_pixels for each in precisions}
+
+
+def checked_call(name, embed, probes):
+    limits = {our_name(precision): cosine for precision, cosine in LOWEST_COSINE.items()}
+    cosines = (embed(probes.images, probes.modality) * probes.embeddings).sum(axis=1)
+    assert cosines.min() >= limits.get(name, PEERS_LOWEST_COSINE), name
+    return partial(embed, probes.images, probes.modality)
+
+
+def larger_edge_calls(subject, batch):
+    """Stock int8 of the `edge-large` recipe's network, whose weights do not matter for its speed."""
+    inputs = np.zeros((batch, *EdgeConfig().size, 3), np.uint8), np.zeros(batch, np.int32)
+    return {
+        f"edge-large, {name}": partial(open_peer(inputs[0].shape), *inputs)
+        for name, open_peer in cpu_peers.stock_peers(subject.scratch / "larger", batch).items()
+        if name.startswith("NNCF")
+    }
+
+
+def mean_ap(subject, embed, batch):
+    """On every test picture, in batches of the size that the contender was opened for."""
+    truth = subject.truth
+    rows = np.resize(np.arange(len(truth.images)), -(-len(truth.images) // batch) * batch)
+    vectors = np.vstack([embed(part.images, part.modality) for part in truth[rows].batches(batch)])
+    return round(100 * subject.scores(vectors[: len(truth.images)]).mean_ap, 1)
+
+
+def test_speed_on_a_cpu(subject, timer, record, batches, full):
+    pytest.importorskip("openvino")
+    is_huge = weights_of(subject) > MANY_WEIGHTS
+    precisions = ["int8"] if is_huge else ["fp16", "int8"]
+    for precision in precisions:  # built now, before the peers take their memory
+        subject.bundle(precision)
+    write_peers(subject)
+    pictures = subject.kept("checked", lambda: real_probes(subject.reference, subject.dataset))
+    pictures = pictures.only(subject.reference.modalities[:1])
+    has_one_stream = len(subject.reference.modalities) == 1 or not subject.run.recipe.model.streams_per_modality
+    is_scored = subject.run.recipe.schedule.steps >= TRAINED_STEPS and has_one_stream
+
+    rows = {}
+    torch.compiler.reset()
+    for batch in batches:
+        probes, calls, times = pictures[np.arange(batch) % len(pictures.images)], {}, {}
+        with setting(torch._inductor.config, "freezing", True):
+            for name, open_contender in openers_for(subject, batch, precisions, full).items():
+                embed = open_contender(probes.images.shape)
+                calls[name] = checked_call(name, embed, probes)
+                row = rows.setdefault(name, {"Model": subject.name, "Path": name})
+                if is_scored and "int8" in name and batch == cpu_peers.PIECE:
+                    row["mAP"] = mean_ap(subject, embed, batch)
+                if is_huge:
+                    times |= timer.race(calls, f"batch {batch}")
+                    calls = embed = {}
+                    gc.collect()
+        if isinstance(subject.run.recipe.model, EdgeConfig):
+            calls |= larger_edge_calls(subject, batch)
+        times |= timer.race(calls, f"batch {batch}", TURN_SECONDS) if calls else {}
+        for name, time in times.items():
+            rows.setdefault(name, {"Model": subject.name, "Path": name})[f"Batch {batch}"] = time
+        record("CPU speed-ups", {"Model, batch": f"{subject.name}, {batch}"} | speed_ups(times, precisions))
+    for row in rows.values():
+        record("CPU speed", row)
+
+
+def speed_ups(times, precisions):
+    """Of our int8 engine over the fastest peer of any precision, and of our fp16 one over the fastest in floats."""
+    larger = [name for name in times if name.startswith("edge-large")]
+    theirs = [name for name in times if name not in (*map(our_name, precisions), *larger)]
+    groups = {
+        "int8, over the fastest peer": ("int8", theirs),
+        "int8, over the fastest in floats": ("int8", [name for name in theirs if "int8" not in name]),
+        "fp16, over the fastest in floats": ("fp16", [name for name in theirs if "int8" not in name]),
+        "int8, over edge-large in stock int8": ("int8", larger),
+    }
+    ratios = {
+        title: {name: speed_up(times[our_name(precision)], times[name]) for name in names}
+        for title, (precision, names) in groups.items()
+        if names and precision in precisions
+    }
+    of_all = ratios["int8, over the fastest peer"]
+    return {"Fastest peer": min(of_all, key=of_all.get)} | {k: f"{min(v.values()):.2f}" for k, v in ratios.items()}
