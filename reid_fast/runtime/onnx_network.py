@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 UNPADDED_SIZE = "unpadded size"  # a further output, if the network saw only so many of its input's rows and columns
 INPUTS_BEFORE_CONTEST = 8  # on a CPU, where a few photos would not repay the opening of other sessions
-_MIN_VALUES_FOR_EVERY_RUNTIME = 30_000  # in an input; with fewer, int8 is too quick to repay another runtime's start
+_SMALL_INPUT = 100_000  # values; on fewer, a network with probes is too quick to repay another runtime's start
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -90,6 +90,8 @@ class OnnxNetwork:
             model, int8, precision = without_quantisation(model), model, "fp32"
         self._model, self._example, self._agree, self._threads = model, example, agree, threads
         self._openers, self._winners = self._backend.sessions(model, threads, precision)
+        if probes is not None and not self._backend.uses_gpu:
+            self._openers = self._worth_opening_at_once(self._openers)
         self._subject = "session" if self._backend.uses_gpu else f"on {threads or 'all'} threads"
         if int8:
             self._add_int8(int8)
@@ -134,11 +136,15 @@ class OnnxNetwork:
             self._openers["int8"] = list(openers.values())[-1]  # with any float layers in fp16
             self._subject = short_hash(int8.SerializeToString())
             return
-        is_large = sum(array.size for array in self._example.values()) >= _MIN_VALUES_FOR_EVERY_RUNTIME
         exact, *_ = self._openers.items()  # no other session in floats could beat int8
-        rivals = list(self._backend.sessions(int8, self._threads, "int8").openers.items())[: None if is_large else 1]
-        self._openers = dict([exact]) | {f"int8 {name}": opener for name, opener in rivals}
+        rivals = self._worth_opening_at_once(self._backend.sessions(int8, self._threads, "int8").openers)
+        self._openers = dict([exact]) | {f"int8 {name}": opener for name, opener in rivals.items()}
         self._subject = f"{short_hash(int8.SerializeToString())} {self._subject}"
+
+    def _worth_opening_at_once(self, openers: dict[str, OpenSession]) -> dict[str, OpenSession]:
+        """Of a CPU's sessions, those that the first frame may wait for: the default runtime's, and perhaps the next."""
+        is_small = sum(array.size for array in self._example.values()) < _SMALL_INPUT
+        return dict(list(openers.items())[: 1 if is_small else 2])
 
     def _contest_name(self, unpadded: Size | None) -> str:
         return self._subject if unpadded is None else f"{self._subject}, unpadded to {unpadded}"
