@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import reid_fast
 from reid_fast.core.types import modality_codes
-from reid_fast.data.generated import generated_clip
+from reid_fast.data.generated import generated_clip, generated_set
 from reid_fast.data.layouts import read_dataset
 from reid_fast.data.preprocess import decode, preprocess_batch
 from reid_fast.evaluation.protocols import samples_of
@@ -42,13 +43,24 @@ def test_starting(timer, record):
         record("Commands", {"Model": "any", "New process": name, "ms": time})
 
 
-def test_loading(request, timer, record):
-    """Of each --bundle, or else the starter, once `check` has prepared it for this machine."""
-    for bundle in request.config.getoption("reid_bundles") or ["starter"]:
-        reid_fast_command("check", bundle, "--backend", "cpu", "--batch", 1, "--seconds", 0)()
-        name = "import and load"
-        times = timer.race({name: python("-c", LOAD, bundle)}, Path(bundle).name)
-        record("Commands", {"Model": Path(bundle).name, "New process": name, "ms": times[name]})
+def pytest_generate_tests(metafunc):
+    if "bundle" in metafunc.fixturenames:
+        bundles = metafunc.config.getoption("reid_bundles") or ["starter"]
+        metafunc.parametrize(
+            "bundle", bundles, ids=[Path(each).name for each in bundles], indirect=True, scope="module"
+        )
+
+
+@pytest.fixture(scope="module")
+def bundle(request):
+    """Each --bundle, or else the starter, once `check` has prepared it for this machine."""
+    reid_fast_command("check", request.param, "--backend", "cpu", "--batch", 1, "--seconds", 0)()
+    return Path(request.param)
+
+
+def test_loading(bundle, timer, record):
+    for name, time in timer.race({"import and load": python("-c", LOAD, bundle)}).items():
+        record("Commands", {"Model": bundle.name, "New process": name, "ms": time})
 
 
 def write_clip(subject, modality, video, mot_file):
@@ -106,11 +118,11 @@ def random_boxes(rng, count, height, width):
 
 
 @pytest.mark.parametrize("count", [1, 20, pytest.param(300, marks=pytest.mark.full)])
-def test_embedding(subject, timer, record, count):
-    """What each way of passing pictures adds to the network's own time."""
-    model, rng = subject.engine("int8"), np.random.default_rng(0)
-    modality = model.modalities[0]
-    paths = [sample.path for sample in samples_of(subject.dataset.protocols) if sample.modality == modality]
+def test_embedding(bundle, request, timer, record, count):
+    """What each way of passing pictures adds to the network's own time. The files are those of --data."""
+    model, rng = reid_fast.load(bundle, "cpu"), np.random.default_rng(0)
+    modality, data = model.modalities[0], Path(request.config.getoption("reid_data") or generated_set())
+    paths = [sample.path for sample in samples_of(read_dataset(data).protocols) if sample.modality == modality]
     files, modalities = list(np.resize(paths, count)), [modality] * count
     pixels = preprocess_batch(files, model.size, modalities)
     calls = {
@@ -125,4 +137,4 @@ def test_embedding(subject, timer, record, count):
     times = timer.race(calls)
     alone = times.pop("Network alone")
     added = {name: f"{time['ms'] / alone['ms'] - 1:+.0%}" for name, time in times.items()}
-    record("Embedding", {"Model": subject.name, "Crops": count, "Network alone, ms": alone, **added})
+    record("Embedding", {"Model": bundle.name, "Crops": count, "Network alone, ms": alone, **added})

@@ -113,11 +113,14 @@ class Embedder(ABC):
         check_color(color, modalities)
         vectors = np.empty((len(sources), self.dimension), np.float32)
         parts = batches(len(sources), self.max_batch)
+        cores = self.threads or os.cpu_count() or 1
+        works_ahead = cores > 1 and len(parts) > 1
+        decoding_threads = cores - 1 if works_ahead else cores  # a core is left to the network meanwhile
 
         def prepare(rows: slice) -> Pixels:
-            return preprocess_batch(sources[rows], self.size, modalities[rows], color, self.threads)
+            return preprocess_batch(sources[rows], self.size, modalities[rows], color, decoding_threads)
 
-        prepared = map(prepare, parts) if self.threads == 1 else _one_ahead(prepare, parts)
+        prepared = _one_ahead(prepare, parts) if works_ahead else map(prepare, parts)
         for rows, pixels in zip(parts, prepared, strict=True):
             vectors[rows] = self._forward(pixels, modality_codes(modalities[rows]))
         return self._finite(vectors)
@@ -242,9 +245,6 @@ def batches(count: int, max_batch: int) -> list[slice]:
 
 def _one_ahead(prepare: Callable[[slice], Pixels], parts: list[slice]) -> Iterator[Pixels]:
     """Yield `prepare(part)` for each part, preparing the next in a thread while the caller uses this one."""
-    if len(parts) < 2:
-        yield from map(prepare, parts)
-        return
     with ThreadPoolExecutor(1) as thread:
         ready = prepare(parts[0])
         for part in parts[1:]:
