@@ -72,7 +72,7 @@ class SessionContest(Session):
         self._rivals: dict[str, Session] = {}  # those that are open, and have agreed so far
         self._durations: dict[str, deque[float]] = {name: deque(maxlen=INPUTS_TO_COMPARE) for name in openers}
         self._dropped: list[Candidate] = []
-        self._lock = threading.Lock()  # sessions that are being timed do not share the cores with each other
+        self._lock = threading.Lock()  # held while the rivals run, and while the session in use changes
 
     def prepare(self, example: Tensors, probes: Iterable[Tensors]) -> Tensors:
         """Do now whatever is slow the first time, and give the outputs for `example`.
@@ -85,18 +85,18 @@ class SessionContest(Session):
         while self._unopened:
             self._admit_rival(example)
         for probe in probes:
-            self._compare(probe, self._timed(*self._in_use, probe))
+            self._compare(probe, *_timed(self._in_use[1], probe))
         had_probes = bool(self._durations[self._exact])
         if had_probes or not self._rivals:
             self._decide()
         return outputs
 
     def run(self, inputs: Tensors) -> Tensors:
-        with self._lock:
-            if not self._is_decided:
-                return self._run_with_rivals(inputs)
-            name, session = self._in_use
-        outputs = session.run(inputs)
+        name, session = self._in_use
+        outputs, seconds = _timed(session, inputs)
+        if not self._is_decided and self._shows_people(outputs):
+            with self._lock:
+                self._try_rivals(inputs, outputs, seconds)
         if name == self._exact or _all_finite(outputs):
             return outputs
         with self._lock:
@@ -109,17 +109,17 @@ class SessionContest(Session):
         for session in (self._in_use[1], *self._rivals.values()):
             session.close()
 
-    def _run_with_rivals(self, inputs: Tensors) -> Tensors:
-        outputs = self._timed(*self._in_use, inputs)
-        shows_nobody = self._agree(outputs, outputs) is None
-        if shows_nobody:
-            return outputs
+    def _shows_people(self, outputs: Tensors) -> bool:
+        return self._agree(outputs, outputs) is not None
+
+    def _try_rivals(self, inputs: Tensors, expected: Tensors, exact_seconds: float) -> None:
+        if self._is_decided:  # while this thread waited for its turn
+            return
         if self._unopened:  # one at a time, so that no frame waits for them all
             self._admit_rival(inputs)
-        self._compare(inputs, outputs)
+        self._compare(inputs, expected, exact_seconds)
         if not self._unopened and all(len(self._durations[name]) == INPUTS_TO_COMPARE for name in self._rivals):
             self._decide()
-        return outputs
 
     def _admit_rival(self, inputs: Tensors) -> None:
         name = self._unopened.pop(0)
@@ -127,10 +127,12 @@ class SessionContest(Session):
         with self._dropping_on_error(name):
             self._rivals[name].run(inputs)  # opens it; and a first call is slow
 
-    def _compare(self, inputs: Tensors, expected: Tensors) -> None:
+    def _compare(self, inputs: Tensors, expected: Tensors, exact_seconds: float) -> None:
+        self._durations[self._exact].append(exact_seconds)
         for name, session in list(self._rivals.items()):
             with self._dropping_on_error(name):
-                outputs = self._timed(name, session, inputs)
+                outputs, seconds = _timed(session, inputs)
+                self._durations[name].append(seconds)
                 if not (_all_finite(outputs) and self._agree(expected, outputs)):
                     raise ReidError(f"it does not find the same people as {self._exact}.")
 
@@ -141,12 +143,6 @@ class SessionContest(Session):
         except ReidError as error:
             self._dropped.append(Candidate(rival, failure=str(error)))
             self._rivals.pop(rival).close()
-
-    def _timed(self, name: str, session: Session, inputs: Tensors) -> Tensors:
-        start = time.perf_counter()
-        outputs = session.run(inputs)
-        self._durations[name].append(time.perf_counter() - start)
-        return outputs
 
     def _decide(self) -> None:
         # The other threads of a frame loop can only make a call slower, so the quick calls tell most.
@@ -166,6 +162,11 @@ class SessionContest(Session):
         for session in sessions.values():
             session.close()
         self._winners.remember(self._name, name)
+
+
+def _timed(session: Session, inputs: Tensors) -> tuple[Tensors, float]:
+    start = time.perf_counter()
+    return session.run(inputs), time.perf_counter() - start
 
 
 def _all_finite(tensors: Tensors) -> bool:
