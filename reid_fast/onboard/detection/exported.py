@@ -39,8 +39,6 @@ class ExportedModel:
         threads: int | None,
     ) -> None:
         self._graph = describe(path, model)
-        self.person_classes: list[int] = []
-
         height, width = self._graph.size
         example = self._inputs(np.full((self._graph.channels, height, width), 0.5), self._graph.size)
         self._network = OnnxNetwork(model, example, backend, self._agree, threads, precision=self._graph.precision)
@@ -141,8 +139,6 @@ class ExportedModel:
 
     def _agree(self, exact: Tensors, fast: Tensors) -> bool | None:
         """Whether another session's outputs show the same people. None if there is nobody to judge by."""
-        if not self.person_classes:  # the family is still being found, on a blank picture
-            return None
         try:
             return same_people(self._people(exact), self._people(fast), TOLERANCES[self._graph.precision])
         except WrongLayoutError:  # without the padding, the outputs no longer fit their grid
