@@ -50,12 +50,8 @@ def track_pair(
             is_live = any(frame.live for frame in moment.values())
             unix_time = round(time.time(), 3) if is_live else None
             seconds = moment["visible"].time if "visible" in moment else moment["infrared"].time + tracker.best_offset
-            order = list(moment)
-            if is_live and "visible" in moment:  # its detector is the slower, and runs while the other frame is tracked
-                cameras["visible"].expect(moment["visible"])
-                order.reverse()
-            for modality in order:
-                tracks = loop.track(moment[modality], cameras[modality], tracker)
+            for modality, frame in moment.items():
+                tracks = loop.track(frame, cameras[modality], tracker)
 
             # Once the offset is found, the camera that is behind catches up, and meanwhile the time stands still.
             has_advanced = last is None or seconds > last.time

@@ -5,7 +5,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from functools import partial
 from typing import Literal
 
@@ -43,8 +42,6 @@ class SideBySide:
         """Each frame's two parts. They come together, whatever the time `offset` between them."""
         with self.videos["visible"] as video:
             for frame in video:
-                with suppress(ReidError):  # it is raised again for whoever asks for a part
-                    _ = frame.pixels  # converted here, as the two parts may be asked for from two threads
                 yield {
                     modality: VideoFrame(
                         SourceFrame(frame.number, frame.time, partial(self._part, frame, modality), frame.live)
