@@ -33,6 +33,11 @@ def weights_of(subject):
     return sum(weight.numel() for weight in subject.reference.network.parameters())
 
 
+def is_a_smaller_edge(subject):
+    model = subject.run.recipe.model
+    return isinstance(model, EdgeConfig) and model.size < EdgeConfig().size
+
+
 def write_peers(subject):
     """The slow work that comes before any timing."""
     modality = subject.reference.modalities[0]
@@ -43,7 +48,7 @@ def write_peers(subject):
     if network.config.streams_per_modality:
         calibration = calibration.only([modality])
     cpu_peers.write_stock_models(network, modality, calibration, subject.scratch / "stock")
-    if isinstance(network.config, EdgeConfig):
+    if is_a_smaller_edge(subject):
         larger = create_network(EdgeConfig(), [modality]).eval()
         noise = np.random.default_rng(0).integers(256, size=(4, *larger.config.size, 3), dtype=np.uint8)
         probes = Probes(noise, np.zeros(4, np.int32), np.zeros((4, 1), np.float32))
@@ -73,10 +78,10 @@ def checked_call(name, embed, probes):
 
 
 def larger_edge_calls(subject, batch):
-    """Stock int8 of the `edge-large` recipe's network, whose weights do not matter for its speed."""
+    """Stock int8 of the `edge` recipe's network, whose weights do not matter for its speed."""
     inputs = np.zeros((batch, *EdgeConfig().size, 3), np.uint8), np.zeros(batch, np.int32)
     return {
-        f"edge-large, {name}": partial(open_peer(inputs[0].shape), *inputs)
+        f"`edge`, {name}": partial(open_peer(inputs[0].shape), *inputs)
         for name, open_peer in cpu_peers.stock_peers(subject.scratch / "larger", batch).items()
         if name.startswith("NNCF")
     }
@@ -117,7 +122,7 @@ def test_speed_on_a_cpu(subject, timer, record, batches, full):
                     times |= timer.race(calls, f"batch {batch}")
                     calls = embed = {}
                     gc.collect()
-        if isinstance(subject.run.recipe.model, EdgeConfig):
+        if is_a_smaller_edge(subject):
             calls |= larger_edge_calls(subject, batch)
         times |= timer.race(calls, f"batch {batch}", TURN_SECONDS) if calls else {}
         for name, time in times.items():
@@ -129,13 +134,13 @@ def test_speed_on_a_cpu(subject, timer, record, batches, full):
 
 def speed_ups(times, precisions):
     """Of our int8 engine over the fastest peer of any precision, and of our fp16 one over the fastest in floats."""
-    larger = [name for name in times if name.startswith("edge-large")]
+    larger = [name for name in times if name.startswith("`edge`")]
     theirs = [name for name in times if name not in (*map(our_name, precisions), *larger)]
     groups = {
         "int8, over the fastest peer": ("int8", theirs),
         "int8, over the fastest in floats": ("int8", [name for name in theirs if "int8" not in name]),
         "fp16, over the fastest in floats": ("fp16", [name for name in theirs if "int8" not in name]),
-        "int8, over edge-large in stock int8": ("int8", larger),
+        "int8, over `edge` in stock int8": ("int8", larger),
     }
     ratios = {
         title: {name: speed_up(times[our_name(precision)], times[name]) for name in names}

@@ -38,7 +38,7 @@ from reid_fast.models.trained import Reference
 HALVES = {"pets09": 56.7, "mot16_09": 8.7}  # seconds
 SEEDS, FINETUNING_STEPS, THINNED = (0, 1, 2), 150, 2  # the last in frames a second
 PAIRS = ("0111_1716", "0113_1714", "0117_1605", "0117_1620", "1230_1202")
-THERMAL_STEPS = {"edge-large": 120, "hff-quick": 40}  # by recipe
+THERMAL_STEPS = {"edge": 120, "hff-quick": 40}  # by recipe
 PETS_FRAMES, PETS_FPS = 795, 7
 
 

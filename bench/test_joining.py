@@ -40,7 +40,7 @@ def write_list(samples, labels, path):
 
 def trained(samples, labels, seed, folder, settings=(), start=None):
     folder.mkdir(parents=True, exist_ok=True)
-    recipe = load_recipe("edge-large", [f"seed={seed}", "validation=0", *settings])
+    recipe = load_recipe("edge", [f"seed={seed}", "validation=0", *settings])
     data = write_list(samples, labels, folder / "list.csv")
     return reid_fast.load(train_or_resume(recipe, data, folder / "run", ExtraInputs(finetune=start)).folder)
 

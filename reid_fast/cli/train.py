@@ -8,9 +8,6 @@ from typer import Option
 from reid_fast.cli.options import Settings, Steps, model_folder, overrides_of
 from reid_fast.core.errors import ReidError
 
-# A trained edge network, of any size, needs only the shorter of the two recipes' schedules.
-_FINETUNING_RECIPES = {"edge": "edge-large"}
-
 
 def train(
     recipe: Annotated[
@@ -60,7 +57,7 @@ def train(
     network = None  # a bundle has its network's settings, but no recipe
     if finetune and is_bundle(finetune):
         network = msgspec.to_builtins(Bundle.open(finetune).network_config)
-        recipe = recipe or _FINETUNING_RECIPES.get(network["name"], network["name"])
+        recipe = recipe or network["name"]
     elif finetune and not recipe:
         recipe = str(runs.Run.open(finetune).folder / runs.RECIPE)
     recipe = recipe or ("edge" if teacher else "hff-quick" if data else "demo")

@@ -61,7 +61,7 @@ class TFCNetConfig(_Config, frozen=True, tag="tfcnet"):
 
 
 class EdgeConfig(_Config, frozen=True, tag="edge"):
-    """The defaults are the `edge-large` recipe's network."""
+    """The defaults are the `edge` recipe's network."""
 
     height: Side = 128
     width: Side = 64
