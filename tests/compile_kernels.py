@@ -14,7 +14,20 @@ import tempfile
 import torch
 import triton
 
-from reid_fast.kernels import attention, conv, crop, decouple, epilogue, mda, nca, norm, pcl, resize, stem
+from reid_fast.kernels import (
+    attention,
+    conv,
+    crop,
+    decouple,
+    detector_input,
+    epilogue,
+    mda,
+    nca,
+    norm,
+    pcl,
+    resize,
+    stem,
+)
 from tests import stub_gpu
 
 
@@ -32,6 +45,10 @@ def launches(dtype, N, D, C):
     frame, crops = torch.zeros((1080, 1920, 3), dtype=torch.uint8), torch.zeros((1, 256, 128, 3), dtype=torch.uint8)
     for depth in (torch.uint8, torch.uint16):
         crop.crop_into(crops, frame.to(depth), torch.zeros((1, 4), dtype=torch.int32), "visible", "bgr")
+    if dtype != torch.bfloat16:
+        sizes = 3, 640, 640, 360, 640, *frame.shape[:2], *frame.stride()[:2], 2, -1, 0, 114
+        arguments = frame, zeros(256, 3), zeros(3, 640, 640), *sizes, detector_input.BLOCK_P
+        recorded.append((detector_input._input_kernel, arguments, {}))
     with torch.no_grad():
         epilogue.epilogue_(maps(D, 8), zeros(D), maps(D, 8))
         norm.add_norm(zeros(2, N, 4 * C), zeros(1, N, 4 * C), zeros(4 * C), zeros(4 * C), 1e-6)

@@ -1,16 +1,19 @@
 """The kernels against float64 references: on the GPU where there is one, else in Triton's interpreter."""
 
+import cv2
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reid_fast.core.errors import ReidError
 from reid_fast.data.preprocess import preprocess_crop
-from reid_fast.kernels import crop, decouple, mda, nca, pcl, resize, support
+from reid_fast.kernels import crop, decouple, detector_input, mda, nca, pcl, resize, support
 from reid_fast.kernels.support import worst_error
+from reid_fast.runtime.uploads import DeviceInput
 from tests.helpers import DEVICE
 
 pytestmark = [pytest.mark.skipif(not support.HAS_TRITON, reason="needs Triton"), pytest.mark.kernels]
@@ -154,6 +157,37 @@ def test_16_bit_crops_equal_the_cpu_preprocessing_within_one_grey_level(shape, c
     expected = [preprocess_crop(frame[y : y + h, x : x + w], (40, 18), modality, color) for x, y, w, h in rects]
     assert np.abs(out.cpu().numpy().astype(int) - expected).max() <= 1
     np.testing.assert_array_equal(out[3].cpu().numpy(), expected[3])  # halving is exact, so the percentiles are too
+
+
+@pytest.mark.parametrize(
+    ("view", "resized", "channels", "antialias", "bgr"),
+    [
+        (np.s_[:], (13, 20), 3, False, True),
+        (np.s_[3:, 5:25], (18, 7), 3, False, False),
+        (np.s_[:], (18, 20), 3, True, False),
+        (np.s_[:7], (18, 20), 1, True, True),
+        (np.s_[:5, :6, 1], (17, 20), 3, False, True),
+        (np.s_[:1, :1, 0], (18, 18), 1, False, False),
+    ],
+    ids=["padded below", "a tile", "smoothed", "made grey", "grey and enlarged", "one pixel"],
+)
+def test_a_detector_s_input_equals_opencv_s_or_pillow_s_within_one_grey_level(view, resized, channels, antialias, bgr):
+    frame = np.random.default_rng(0).integers(256, size=(50, 77, 3), dtype=np.uint8)
+    picture, (height, width) = frame[view], resized
+    canvas = np.full((18, 20, 3), 114, np.uint8)
+    smoothed = Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR)
+    canvas[:height, :width] = np.atleast_3d(smoothed if antialias else cv2.resize(picture, (width, height)))
+    canvas = cv2.cvtColor(canvas, cv2.COLOR_RGB2GRAY)[..., None] if channels == 1 else canvas[..., :: -1 if bgr else 1]
+    offsets = np.float32([1000, 2000, 3000])[:channels]
+    levels = np.arange(256, dtype=np.float32)[:, None] + offsets
+
+    out = torch.full((channels, 18, 20), torch.nan, device=DEVICE)
+    pointers = torch.from_numpy(frame).to(DEVICE)[view], torch.from_numpy(levels).to(DEVICE), out
+    integers = DeviceInput(picture, None, (18, 20), resized, 114, levels, antialias, bgr).kernel_integers()
+    support.launch(detector_input._input_kernel, (2,), *pointers, *integers, detector_input.BLOCK_P)
+    errors = out.permute(1, 2, 0).cpu().numpy() - offsets - canvas
+    assert np.abs(errors).max() <= 1
+    assert abs(errors.mean()) <= 0.2
 
 
 @pytest.mark.parametrize("channels", [304, 48], ids=["cosines kept", "cosines computed again"])

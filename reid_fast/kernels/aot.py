@@ -111,8 +111,10 @@ def _plugin_variants(dtype: str, wide_loads: bool) -> list[Variant]:
 
 
 def variants() -> list[Variant]:
-    """Every plugin kernel for any fp16 or fp32 tensors, and again with wide loads for aligned fp16 ones."""
-    from reid_fast.kernels import crop
+    """Every plugin kernel for any fp16 or fp32 tensors, and again with wide loads for aligned fp16 ones; then the
+    kernels that read frames.
+    """
+    from reid_fast.kernels import crop, detector_input
 
     narrow = [*_plugin_variants("fp16", wide_loads=False), *_plugin_variants("fp32", wide_loads=False)]
     general = [replace(variant, aligned=()) for variant in narrow]
@@ -122,11 +124,23 @@ def variants() -> list[Variant]:
     crop_arguments = {"rects": "*i32", "out": "*u8"} | _typed("i32", "H W row column red channel grey")
     crop_tile = {"BLOCK_P": crop.BLOCK_P}
     stretch_tile = crop_tile | {"BLOCK_V": crop.BLOCK_V}
+    input_integers = _typed("i32", "C H W resized_H resized_W frame_H frame_W row column red channel antialias padding")
     return [
         *general,
         *aligned,
         Variant("crop_u8", crop._crop_kernel, {"frame": "*u8"} | crop_arguments, [], crop_tile, {}),
         Variant("crop_u16", crop._stretch_kernel, {"frame": "*u16"} | crop_arguments, [], stretch_tile, {}),
+        *(
+            Variant(
+                f"detector_input_{dtype}",
+                detector_input._input_kernel,
+                {"frame": "*u8"} | _typed(f"*{dtype}", "levels out") | input_integers,
+                unit_strides=[],
+                tile={"BLOCK_P": detector_input.BLOCK_P},
+                switches={},
+            )
+            for dtype in ("fp16", "fp32")
+        ),
     ]
 
 

@@ -35,6 +35,12 @@ def _blend(
 
 
 @jit
+def luma(r: Tile, g: Tile, b: Tile) -> Tile:
+    """OpenCV's grey, from int32 levels."""
+    return (9798 * r + 19235 * g + 3735 * b + 16384) >> 15
+
+
+@jit
 def _fill(
     source: Pointer, rect: Pointer, out: Pointer, pixel: Tile, H: Int, W: Int,
     row: Int, column: Int, channel: Int, grey: Int, low: Float, gain: Float,
@@ -48,11 +54,11 @@ def _fill(
     r = _blend(source, top, bottom, left, right, down, across, low, gain)
     g = _blend(source + channel, top, bottom, left, right, down, across, low, gain)
     b = _blend(source + 2 * channel, top, bottom, left, right, down, across, low, gain)
-    luma = (9798 * r + 19235 * g + 3735 * b + 16384) >> 15
-    luma = tl.where(grey == 2, 255 - luma, luma)
-    tl.store(out + 3 * pixel, tl.where(grey != 0, luma, r).to(tl.uint8), inside)
-    tl.store(out + 3 * pixel + 1, tl.where(grey != 0, luma, g).to(tl.uint8), inside)
-    tl.store(out + 3 * pixel + 2, tl.where(grey != 0, luma, b).to(tl.uint8), inside)
+    level = luma(r, g, b)
+    level = tl.where(grey == 2, 255 - level, level)
+    tl.store(out + 3 * pixel, tl.where(grey != 0, level, r).to(tl.uint8), inside)
+    tl.store(out + 3 * pixel + 1, tl.where(grey != 0, level, g).to(tl.uint8), inside)
+    tl.store(out + 3 * pixel + 2, tl.where(grey != 0, level, b).to(tl.uint8), inside)
 
 
 @jit(do_not_specialize=_VARY_BY_FRAME)

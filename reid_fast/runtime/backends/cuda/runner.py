@@ -25,6 +25,7 @@ from reid_fast.runtime.backends.cuda.fusion import fuse
 from reid_fast.runtime.backends.cuda.tuning import Tuner, replay_time, winners_on_this_gpu
 from reid_fast.runtime.engine import Runner, padded_size, padded_sizes
 from reid_fast.runtime.fork import leak_in_forked_children
+from reid_fast.runtime.uploads import device_copy
 
 _PARALLEL_COPY_BYTES = 2**19  # from here on, torch's threads copy faster than NumPy's one
 
@@ -107,6 +108,8 @@ class CudaRunner(Runner):
                 with CAPTURING:
                     torch.cuda.synchronize()  # whichever stream wrote the frame has now finished
                 source = _as_tensor(frame)
+            elif uploaded := device_copy(frame):
+                source = _as_tensor(uploaded)
             else:
                 region, rects = used_region(frame, rects)
                 source = torch.from_numpy(np.require(region, requirements=["C", "W"])).cuda()

@@ -1,10 +1,8 @@
 """A bundle's graph on TensorRT, with the crop kernels that travel in the bundle in front of it."""
 
 import logging
-import math
 import shlex
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,29 +10,16 @@ from reid_fast.core.cuda import CAPTURING
 from reid_fast.core.types import MODALITIES, Color, Modality, Pixels, Rects, Vectors
 from reid_fast.data.frames import DeviceFrame, Frame, crop_layout, used_region
 from reid_fast.embedder import batches
-from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, KERNELS, MODALITY, Bundle
-from reid_fast.formats.kernels import KernelImage, read_kernel_index
-from reid_fast.runtime.backends.tensorrt.device import Buffer, Device
+from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, MODALITY, Bundle
+from reid_fast.runtime.backends.tensorrt.device import Buffer
+from reid_fast.runtime.backends.tensorrt.kernels import load_kernels
 from reid_fast.runtime.backends.tensorrt.session import TensorRTSession
 from reid_fast.runtime.engine import SessionRunner
+from reid_fast.runtime.uploads import device_copy
 
 logger = logging.getLogger(__name__)
 
-_CROP_KERNELS = {np.dtype(np.uint8): "crop_u8", np.dtype(np.uint16): "crop_u16"}  # by the frame's type
-
-
-class _Kernel(NamedTuple):
-    handle: Any
-    image: KernelImage
-
-
-def _load_kernel(device: Device, bundle: Bundle, name: str) -> _Kernel | None:
-    index = read_kernel_index(bundle)
-    for image in index.candidates(name, device.arch) if index else []:
-        handle = device.load_kernel(bundle.file(f"{KERNELS}/{image.file}").read_bytes(), image.entry)
-        if handle is not None:
-            return _Kernel(handle, image)
-    return None
+_CROP_KERNELS = {"uint8": "crop_u8", "uint16": "crop_u16"}  # by the frame's type
 
 
 class TensorRTRunner(SessionRunner):
@@ -48,11 +33,10 @@ class TensorRTRunner(SessionRunner):
         super().__init__(TensorRTSession(folder, self._max_batch, remedy))
         self._device = self._session.device
         with self._session.turn():
-            kernels = {dtype: _load_kernel(self._device, bundle, name) for dtype, name in _CROP_KERNELS.items()}
-            self._kernels = {dtype: kernel for dtype, kernel in kernels.items() if kernel}
+            self._kernels = load_kernels(self._device, bundle, _CROP_KERNELS)
             self._rects = Buffer(self._device, (self._max_batch, 4), np.int32)
             self._frame = Buffer(self._device, (1,), np.uint8)
-        self.crops_on_device = len(self._kernels) == len(_CROP_KERNELS)
+        self.crops_on_device = bool(self._kernels)
         if not self.crops_on_device:
             logger.warning(
                 f"{bundle.folder} lacks the crop kernels for this GPU, so the CPU crops, which is slower. "
@@ -63,14 +47,17 @@ class TensorRTRunner(SessionRunner):
         with self._session.turn():
             if isinstance(frame, DeviceFrame):
                 self._wait_for_producer()
+                source = frame
+            elif uploaded := device_copy(frame):
+                source = uploaded
             else:
                 region, rects = used_region(frame, rects)
-                frame = self._to_device(region)
+                source = self._to_device(region)
             if MODALITY in self._session.buffers:
                 self._session.buffers[MODALITY].send(np.full(self._max_batch, MODALITIES.index(modality), np.int32))
             vectors = []
             for rows in batches(len(rects), self._max_batch):
-                self._crop(frame, rects[rows], modality, color)
+                self._crop(source, rects[rows], modality, color)
                 vectors.append(self._session.run_on_buffers(len(rects[rows]))[EMBEDDINGS])
             return np.concatenate(vectors)
 
@@ -106,13 +93,11 @@ class TensorRTRunner(SessionRunner):
 
     def _crop(self, frame: DeviceFrame, rects: Rects, modality: Modality, color: Color) -> None:
         """Fill the first rows of the engine's input. The arguments are those of `kernels.crop`."""
-        images, (handle, image) = self._session.buffers[IMAGES], self._kernels[frame.dtype]
+        images, kernel = self._session.buffers[IMAGES], self._kernels[frame.dtype.name]
         _, height, width, _ = images.host.shape
         self._rects.send(rects)
-        pointers = map(np.uint64, (frame.pointer, self._rects.address, images.address))
-        integers = map(np.int32, (height, width, *crop_layout(frame.steps, modality, color)))
-        scratch = np.uint64(0), np.uint64(0)  # Triton appends two pointers, which these kernels do not use
         # The 16-bit kernel has one program per box, as it needs the percentiles of the whole box first.
-        programs_per_box = math.ceil(height * width / image.tile[0]) if frame.dtype == np.uint8 else 1
-        arguments = [*pointers, *integers, *scratch]
-        self._device.launch(handle, (len(rects), programs_per_box), image.threads, image.shared, arguments)
+        programs_per_box = kernel.programs_for(height * width) if frame.dtype == np.uint8 else 1
+        pointers = frame.pointer, self._rects.address, images.address
+        integers = height, width, *crop_layout(frame.steps, modality, color)
+        kernel.launch((len(rects), programs_per_box), pointers, integers)

@@ -18,6 +18,7 @@ from reid_fast.runtime.backends.tensorrt.device import Buffer, Device, open_devi
 from reid_fast.runtime.backends.tensorrt.plugins import load_plugins_in
 from reid_fast.runtime.engine import Session, Tensors, padded_size, padded_sizes
 from reid_fast.runtime.fork import finalize_in_this_process, leak_in_forked_children
+from reid_fast.runtime.uploads import DeviceInput
 
 LOGGER = tensorrt.Logger(tensorrt.Logger.WARNING)  # TensorRT keeps the first logger for the whole process
 
@@ -125,8 +126,12 @@ class TensorRTSession(Session):
     def run(self, inputs: Tensors) -> Tensors:
         with self.turn():
             for name in self._inputs:
-                self.buffers[name].send(inputs[name])
-            return self.run_on_buffers(len(inputs[self._inputs[0]]))
+                values = inputs[name]
+                if isinstance(values, DeviceInput):
+                    values.write_to(self.buffers[name].address)
+                else:
+                    self.buffers[name].send(values)
+            return self.run_on_buffers(len(inputs[self._inputs[0]]) if self._has_open_batch else 1)
 
     def run_on_buffers(self, count: int) -> Tensors:
         """Within a turn: the outputs for the first `count` rows of the input buffers."""

@@ -1,0 +1,90 @@
+"""Frames that are uploaded to the GPU once, for both the detector's input and the crops.
+
+An uploaded frame is still a NumPy array, as the tracker and the outputs read its pixels on the host. Whoever can use
+its copy on the GPU asks `device_copy` for it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from reid_fast.core.types import Color, Pixels, Size
+from reid_fast.data.frames import DeviceFrame, crop_layout
+
+
+class Uploader(Protocol):
+    def upload(self, frame: Pixels) -> Pixels:
+        """The same pixels, read-only and with a copy on the GPU, which lasts as long as they or any view of them."""
+
+    def write(self, values: "DeviceInput", address: int) -> None:
+        """Make a detector's input at this address on the GPU, and wait until it is there."""
+
+
+class Upload:
+    """Ties dense uint8 pixels to their copy at `address`. `np.asarray` of it gives them, with this as their base."""
+
+    def __init__(self, pixels: Pixels, address: int, uploader: Uploader) -> None:
+        self.pixels, self.address, self.uploader = pixels, address, uploader
+        read_only = True  # a change would not reach the copy
+        self.__array_interface__ = pixels.__array_interface__ | {"data": (pixels.ctypes.data, read_only)}
+
+
+def upload_of(pixels: Pixels) -> Upload | None:
+    """The upload that these pixels are a view of, if any."""
+    owner: Any = pixels
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner if isinstance(owner, Upload) else None
+
+
+def device_copy(pixels: Pixels) -> DeviceFrame | None:
+    """Where an uploaded frame, or a view such as a tile, lies on the GPU. It is valid while `pixels` is kept."""
+    upload = upload_of(pixels)
+    if upload is None:
+        return None
+    offset = pixels.ctypes.data - upload.pixels.ctypes.data
+    return DeviceFrame(upload.address + offset, pixels.shape, pixels.strides, pixels.dtype)  # an element is a byte
+
+
+@dataclass(frozen=True)
+class DeviceInput:
+    """A detector's (1, C, H, W) input that is still to be made from an uploaded picture. A session on the GPU has it
+    made there. To anything else it is an array, which `on_host` makes.
+
+    Args:
+        picture: An uploaded frame or a view of one, in RGB or grey.
+        on_host: Makes the same input on the CPU.
+        size: The input's height and width.
+        resized: The size of the picture in its top left corner.
+        padding: The grey level of the rest.
+        levels: (256, C): the value that each grey level becomes, in the input's type. With one channel, it is grey.
+        antialias: Whether the picture is smoothed as it shrinks.
+        bgr: Whether three channels are in OpenCV's order.
+    """
+
+    picture: Pixels
+    on_host: Callable[[], Pixels]
+    size: Size
+    resized: Size
+    padding: int
+    levels: Pixels
+    antialias: bool = False
+    bgr: bool = False
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Pixels:
+        return np.asarray(self.on_host(), dtype)
+
+    def write_to(self, address: int) -> None:
+        """Make it at this address on the GPU."""
+        upload = upload_of(self.picture)
+        assert upload
+        upload.uploader.write(self, address)
+
+    def kernel_integers(self) -> tuple[int, ...]:
+        """The arguments of `kernels.detector_input` that follow its pointers."""
+        channels = self.levels.shape[1]
+        color: Color = "bgr" if self.bgr and channels == 3 else "rgb"
+        strides = crop_layout(self.picture.strides, "visible", color)[:4]
+        return channels, *self.size, *self.resized, *self.picture.shape[:2], *strides, int(self.antialias), self.padding
