@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels.support import Float, Int, Pointer, Tile, await_inputs, jit, launch, power_of_two, tl
+from reid_fast.kernels.support import Float, Int, Pointer, Tile, await_inputs, ceil_div, jit, launch, power_of_two, tl
 
 
 class Tiling(NamedTuple):
@@ -74,7 +74,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling) -> Tensor:
     B, heads, N, D = q.shape
     out, scale = q.new_empty(B, N, heads, D), math.log2(math.e) / math.sqrt(D)
     launch(
-        _attention_kernel, (B * heads * -(-N // tiling.queries),), q, k, v, out, heads, *q.stride()[:3], scale, N, D,
-        tiling.queries, tiling.keys, max(power_of_two(D), 16), num_warps=tiling.warps,
+        _attention_kernel, (B * heads * ceil_div(N, tiling.queries),), q, k, v, out, heads, *q.stride()[:3], scale,
+        N, D, tiling.queries, tiling.keys, max(power_of_two(D), 16), num_warps=tiling.warps,
     )  # fmt: skip
     return out.transpose(1, 2)

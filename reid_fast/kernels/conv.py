@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels.support import Int, Pointer, await_inputs, jit, launch, power_of_two, prefetch, tl
+from reid_fast.kernels.support import Int, Pointer, await_inputs, ceil_div, jit, launch, power_of_two, prefetch, tl
 
 Activation = Literal["none", "relu", "gelu"]
 
@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     stages: int
 
     def programs(self, rows: int, columns: int) -> int:
-        return -(-rows // self.rows) * -(-columns // self.columns)
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
 
 TILINGS = (
@@ -124,7 +124,7 @@ def _product(
 ) -> Tensor:  # fmt: skip
     """The map, the weight, the shortcut and the result all have their channels as the last axis."""
     (B, H, W, C), (D, side, _, _) = x.shape, weight.shape
-    out = x.new_empty(B, -(-H // stride), -(-W // stride), D)
+    out = x.new_empty(B, ceil_div(H, stride), ceil_div(W, stride), D)
     other = out if shortcut is None else shortcut
     is_dense = x.stride(3) == 1 and all(t.is_contiguous() for t in (weight, bias, other)) and other.shape == out.shape
     fits_int32 = max(B * x.stride(0), out.numel(), weight.numel()) < 2**31

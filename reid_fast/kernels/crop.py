@@ -7,7 +7,7 @@ from torch import Tensor
 from reid_fast.core.types import Color, Modality
 from reid_fast.data.frames import crop_layout
 from reid_fast.kernels.resize import taps
-from reid_fast.kernels.support import ALL_REGISTERS, Float, Int, Pointer, Tile, jit, launch, tl
+from reid_fast.kernels.support import ALL_REGISTERS, Float, Int, Pointer, Tile, ceil_div, jit, launch, tl
 
 BLOCK_P, BLOCK_V = 256, 1024
 # Triton would compile again, in the middle of a stream, when one of these first is or is not 1 or a multiple of 16.
@@ -133,4 +133,4 @@ def crop_into(out: Tensor, frame: Tensor, rects: Tensor, modality: Modality, col
     if frame.dtype == torch.uint16:
         launch(_stretch_kernel, (len(rects),), *arguments, BLOCK_V, maxnreg=ALL_REGISTERS)
     else:
-        launch(_crop_kernel, (len(rects), -(-H * W // BLOCK_P)), *arguments)
+        launch(_crop_kernel, (len(rects), ceil_div(H * W, BLOCK_P)), *arguments)

@@ -12,6 +12,7 @@ from reid_fast.kernels.support import (
     Int,
     Pointer,
     await_inputs,
+    ceil_div,
     check_on_first_use,
     jit,
     launch,
@@ -68,7 +69,7 @@ def _forward(c: Tensor, s: Tensor, theta: Tensor, infrared: Tensor) -> Tensor:
     B, D = c.shape
     out = _output(c, s, theta, infrared)
     strides = *c.stride(), *s.stride(), *theta.stride(), infrared.stride(0)
-    launch(_forward_kernel, (B, -(-D // BLOCK_D)), c, s, theta, infrared, out, D, *strides, BLOCK_D)
+    launch(_forward_kernel, (B, ceil_div(D, BLOCK_D)), c, s, theta, infrared, out, D, *strides, BLOCK_D)
     return out
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from reid_fast.kernels.support import Int, Pointer, await_inputs, jit, launch, tl
+from reid_fast.kernels.support import Int, Pointer, await_inputs, ceil_div, jit, launch, tl
 
 BLOCK = 1024
 
@@ -34,6 +34,14 @@ def epilogue_(x: Tensor, bias: Tensor, shortcut: Tensor | None) -> Tensor:
     dense = all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, other)) and bias.is_contiguous()
     torch._check(dense and other.shape == x.shape, lambda: "the epilogue takes channels-last maps of one shape")
     launch(
-        _epilogue_kernel, (-(-x.numel() // BLOCK),), x, bias, other, x.numel(), len(bias), shortcut is not None, BLOCK
+        _epilogue_kernel,
+        (ceil_div(x.numel(), BLOCK),),
+        x,
+        bias,
+        other,
+        x.numel(),
+        len(bias),
+        shortcut is not None,
+        BLOCK,
     )
     return x

@@ -19,6 +19,7 @@ from reid_fast.kernels.support import (
     Int,
     Pointer,
     Tile,
+    ceil_div,
     check_on_first_use,
     jit,
     launch,
@@ -168,12 +169,12 @@ def _dense(*tensors: Tensor) -> list[Tensor]:
 
 
 def _constants(c: Tensor) -> tuple[int, str]:
-    """One TF32 product is as fine as fp16. In fp32, three stand for each one."""
+    """The kernels' CODE and PRECISION. A TF32 product is as exact as fp16; for fp32, each is made of three."""
     return INFRARED, "tf32x3" if c.dtype == torch.float32 else "tf32"
 
 
 def _depth(c: Tensor) -> int:
-    """fp32's three products take more registers."""
+    """The kernels' BLOCK_K, which is smaller in fp32, whose three products take more registers."""
     return BLOCK_K // 2 if c.dtype == torch.float32 else BLOCK_K
 
 
@@ -191,8 +192,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_on_first_use(mda_fused, mda_reference, _example, c.device, c.dtype)
     (B, D), outputs = c.shape, _outputs(c)
+    grid = ceil_div(B, BLOCK_B), ceil_div(D, BLOCK_D)
     launch(
-        _forward_kernel, (-(-B // BLOCK_B), -(-D // BLOCK_D)), *_dense(c, partner, modality, W, b, Q), *outputs, B, D,
+        _forward_kernel, grid, *_dense(c, partner, modality, W, b, Q), *outputs, B, D,
         *_constants(c), BLOCK_B, BLOCK_D, _depth(c), maxnreg=ALL_REGISTERS,
     )  # fmt: skip
     return outputs
@@ -210,9 +212,9 @@ def _backward(
 ) -> list[Tensor]:
     B, D = c.shape
     dc, dpartner, dW, db, dQ = _gradients(g, c, partner, modality, W, b, Q)
-    ds, dlean, channel_blocks = tau.new_empty(tau.shape), gamma.new_empty(gamma.shape), -(-D // BLOCK_D)
+    ds, dlean, channel_blocks = tau.new_empty(tau.shape), gamma.new_empty(gamma.shape), ceil_div(D, BLOCK_D)
     launch(
-        _input_gradients_kernel, (-(-B // BLOCK_B), channel_blocks), *_dense(g, tau, gamma, modality, W, Q), dc,
+        _input_gradients_kernel, (ceil_div(B, BLOCK_B), channel_blocks), *_dense(g, tau, gamma, modality, W, Q), dc,
         dpartner, ds, dlean, B, D, *_constants(c), BLOCK_B, BLOCK_D, _depth(c), maxnreg=ALL_REGISTERS,
     )  # fmt: skip
     launch(

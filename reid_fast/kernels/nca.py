@@ -12,7 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reid_fast.kernels.support import Int, Pointer, await_inputs, check_on_first_use, jit, launch, tanh, tl, uses_triton
+from reid_fast.kernels.support import (
+    Int,
+    Pointer,
+    await_inputs,
+    ceil_div,
+    check_on_first_use,
+    jit,
+    launch,
+    tanh,
+    tl,
+    uses_triton,
+)
 
 BLOCK_N, BLOCK_D = 16, 128
 
@@ -173,7 +184,7 @@ def _forward(u: Tensor, v: Tensor, t: Tensor, c: Tensor, q: Tensor) -> tuple[Ten
     theta = torch.empty_like(alpha)
     strides = *u.stride(), *v.stride(), *q.stride()
     launch(_theta_kernel, (B * N,), u, v, q, theta, N, D, *strides, BLOCK_N, BLOCK_D)
-    grid, strides = (B, -(-D // BLOCK_D)), (*t.stride(), *c.stride())
+    grid, strides = (B, ceil_div(D, BLOCK_D)), (*t.stride(), *c.stride())
     launch(_gather_kernel, grid, theta, t, c, out, alpha, N, D, *strides, BLOCK_N, BLOCK_D)
     return out, alpha
 
@@ -188,7 +199,7 @@ def _backward(g: Tensor, u: Tensor, v: Tensor, t: Tensor, q: Tensor, alpha: Tens
     du, dv, dt, dq = _gradients(g, u, v, t, q, alpha)
     dalpha = torch.empty_like(alpha)
     launch(_gather_backward_kernel, (B * N,), g, t, alpha, dt, dalpha, N, D, *g.stride(), *t.stride(), BLOCK_D)
-    grid, strides = (B * N, -(-D // BLOCK_D)), (*u.stride(), *v.stride(), *q.stride())
+    grid, strides = (B * N, ceil_div(D, BLOCK_D)), (*u.stride(), *v.stride(), *q.stride())
     launch(_theta_backward_kernel, grid, u, v, q, alpha, dalpha, du, dv, dq, N, D, *strides, BLOCK_N, BLOCK_D)
     return [du, dv, dt, dq]
 

@@ -19,6 +19,7 @@ from reid_fast.kernels.support import (
     Int,
     Pointer,
     Tile,
+    ceil_div,
     check_on_first_use,
     jit,
     launch,
@@ -55,7 +56,7 @@ class _Tiling(NamedTuple):
     warps: int
 
     def blocks(self, N: int) -> int:
-        return -(-N // self.pixels)
+        return ceil_div(N, self.pixels)
 
 
 _FP32_TILING, _SMALL_TILING, _LARGE_TILING = _Tiling(32, 32, 64, 4), _Tiling(32, 64, 128, 8), _Tiling(128, 64, 128, 8)
@@ -93,7 +94,7 @@ def _unit_kernel(
 def _cosines(a: Pointer, b: Pointer, i: Tile, j: Tile, N: Int, C: Int, BLOCK_C: tl.constexpr) -> Tile:
     """Between unit pixels i of a and j of b, rounded as they are stored, so that both passes see the same softmax.
 
-    In fp32, three TF32 products stand for each one.
+    In fp32, each product is made of three in TF32, which together are as exact.
     """
     cosines = tl.zeros((i.shape[0], j.shape[0]), tl.float32)
     for first in range(0, C, BLOCK_C):
@@ -224,8 +225,9 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (B, _, N, C), tiling = units.shape, _tiling(units)
     dq, dp = _gradients(g, units, kept, scales, log_mass, eps, q_type, p_type)
+    grid = ceil_div(C, tiling.channels), tiling.blocks(N), 2 * B
     launch(
-        _backward_kernel, (-(-C // tiling.channels), tiling.blocks(N), 2 * B), units, kept, scales, log_mass, g, dq, dp,
+        _backward_kernel, grid, units, kept, scales, log_mass, g, dq, dp,
         N, C, 1 / eps, kept.shape[1], tiling.pixels, tiling.depth, tiling.channels, num_warps=tiling.warps,
         maxnreg=ALL_REGISTERS, num_stages=2,  # a third takes more shared memory than some GPUs have
     )  # fmt: skip

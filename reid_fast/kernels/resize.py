@@ -17,6 +17,7 @@ from reid_fast.kernels.support import (
     Int,
     Pointer,
     Tile,
+    ceil_div,
     check_on_first_use,
     jit,
     launch,
@@ -29,7 +30,7 @@ MAX_SIDE = 32767  # keeps the positions' arithmetic within int32
 
 # A network has few shapes, and dividing by a constant takes a fraction of the instructions, so sizes are compiled in.
 # aot.py overrides this: its kernels have to serve every shape.
-Size: TypeAlias = tl.constexpr
+Constant: TypeAlias = tl.constexpr
 
 
 def resize_reference(a: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -147,8 +148,9 @@ def _tile(C: Int, H: Int, W: Int, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr) 
 
 @jit
 def _concat_kernel(
-    a: Pointer, b: Pointer, out: Pointer, C: Size, H: Size, W: Size, a_C: Size, a_H: Size, a_W: Size,
-    a_b: Int, a_c: Int, a_h: Int, a_w: Int, b_C: Size, b_b: Int, b_c: Int, b_h: Int, b_w: Int,
+    a: Pointer, b: Pointer, out: Pointer, C: Constant, H: Constant, W: Constant,
+    a_C: Constant, a_H: Constant, a_W: Constant, a_b: Int, a_c: Int, a_h: Int, a_w: Int,
+    b_C: Constant, b_b: Int, b_c: Int, b_h: Int, b_w: Int,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program writes one block of S(a)'s channels, and the same block of b's."""
@@ -164,9 +166,9 @@ def _concat_kernel(
 @jit
 def _add_kernel(
     x: Pointer, a: Pointer, b: Pointer, out: Pointer,
-    C: Size, H: Size, W: Size, x_b: Int, x_c: Int, x_h: Int, x_w: Int,
-    a_C: Size, a_H: Size, a_W: Size, a_b: Int, a_c: Int, a_h: Int, a_w: Int,
-    b_C: Size, b_H: Size, b_W: Size, b_b: Int, b_c: Int, b_h: Int, b_w: Int,
+    C: Constant, H: Constant, W: Constant, x_b: Int, x_c: Int, x_h: Int, x_w: Int,
+    a_C: Constant, a_H: Constant, a_W: Constant, a_b: Int, a_c: Int, a_h: Int, a_w: Int,
+    b_C: Constant, b_H: Constant, b_W: Constant, b_b: Int, b_c: Int, b_h: Int, b_w: Int,
     HAS_B: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     image, pixel, h, w, first_c = _tile(C, H, W, BLOCK_P, BLOCK_C)
@@ -180,18 +182,18 @@ def _add_kernel(
 
 
 @jit
-def _reader(i: Tile, tap: Int, size_in: Int, size_out: Int) -> tuple[Tile, Tile]:
-    """Of the outputs that can read input i, number `tap`, and the weight with which it does."""
-    edge = (2 * i - 1) * size_out - size_in
-    o = tl.where(edge < 0, 0, edge // (2 * size_in) + 1) + tap
+def _reader(i: Tile, number: Int, size_in: Int, size_out: Int) -> tuple[Tile, Tile]:
+    """One of the outputs that can read input i, by its number among them, and the weight with which it does."""
+    edge = (2 * i - 1) * size_out - size_in  # `taps`, solved for the output that lies on input i - 1
+    o = tl.where(edge < 0, 0, edge // (2 * size_in) + 1) + number
     first, second, along = taps(o, size_in, size_out)
     return o, tl.where(o < size_out, tl.where(first == i, 1 - along, 0.0) + tl.where(second == i, along, 0.0), 0.0)
 
 
 @jit
 def _backward_kernel(
-    g: Pointer, da: Pointer, C: Size, H: Size, W: Size, g_C: Size, g_H: Size, g_W: Size,
-    g_b: Int, g_c: Int, g_h: Int, g_w: Int, taps_c: Size, taps_h: Size, taps_w: Size,
+    g: Pointer, da: Pointer, C: Constant, H: Constant, W: Constant, g_C: Constant, g_H: Constant, g_W: Constant,
+    g_b: Int, g_c: Int, g_h: Int, g_w: Int, readers_c: Constant, readers_h: Constant, readers_w: Constant,
     BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each input gathers from the outputs that read it, so there are no atomics and every run gives the same."""
@@ -199,14 +201,14 @@ def _backward_kernel(
     c = first_c + tl.arange(0, BLOCK_C)[None, :]
     inside = (h < H) & (c < C)
     total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    for tap in range(taps_h * taps_w):
-        o_h, by_h = _reader(h, tap // taps_w, H, g_H)
-        o_w, by_w = _reader(w, tap % taps_w, W, g_W)
-        for tap_c in range(taps_c):
+    for number in range(readers_h * readers_w):
+        o_h, by_h = _reader(h, number // readers_w, H, g_H)
+        o_w, by_w = _reader(w, number % readers_w, W, g_W)
+        for number_c in range(readers_c):
             if g_C == C:  # written out, so that the loads are wide
                 o_c, weight = c, by_h * by_w
             else:
-                o_c, by_c = _reader(c, tap_c, C, g_C)
+                o_c, by_c = _reader(c, number_c, C, g_C)
                 weight = by_h * by_w * by_c
             source = g + image * g_b + o_h * g_h + o_w * g_w + o_c * g_c
             total += weight * tl.load(source, inside & (weight > 0), 0.0).to(tl.float32)
@@ -218,7 +220,7 @@ def _channels_last(like: Tensor, channels: int, height: int, width: int, dtype: 
 
 
 def _grid(images: int, channels: int, height: int, width: int) -> tuple[int, int]:
-    return images * -(-height * width // BLOCK_P), -(-channels // BLOCK_C)
+    return images * ceil_div(height * width, BLOCK_P), ceil_div(channels, BLOCK_C)
 
 
 def _concat_output(a: Tensor, b: Tensor, channels: int) -> Tensor:
@@ -255,8 +257,10 @@ def _gradient(g: Tensor, channels: int, height: int, width: int) -> Tensor:
 @torch.library.custom_op("reid_fast::resize_backward", mutates_args=())
 def _backward(g: Tensor, channels: int, height: int, width: int) -> Tensor:
     da = _gradient(g, channels, height, width)
-    counts = [1 if out == in_ else -(-2 * out // in_) for in_, out in zip(da.shape[1:], g.shape[1:], strict=True)]
-    sizes = *da.shape[1:], *g.shape[1:], *g.stride(), *counts
+    sides = zip(da.shape[1:], g.shape[1:], strict=True)
+    # The most outputs that read one input, along each axis.
+    readers = [1 if size_out == size_in else ceil_div(2 * size_out, size_in) for size_in, size_out in sides]
+    sizes = *da.shape[1:], *g.shape[1:], *g.stride(), *readers
     launch(_backward_kernel, _grid(*da.shape), g, da, *sizes, BLOCK_P, BLOCK_C, maxnreg=ALL_REGISTERS)
     return da
 

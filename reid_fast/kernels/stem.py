@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reid_fast.kernels.conv import conv_reference
-from reid_fast.kernels.support import Int, Pointer, await_inputs, jit, launch, power_of_two, tl
+from reid_fast.kernels.support import Int, Pointer, await_inputs, ceil_div, jit, launch, power_of_two, tl
 
 BLOCK_P, BLOCK_POOL = 64, 1024
 
@@ -43,7 +43,7 @@ def _stem_kernel(
 def stem(images: Tensor, mean: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
     """`stem_reference` in fp16, for a weight that is channels last."""
     (B, H, W, _), (D, _, side, _) = images.shape, weight.shape
-    out = weight.new_empty(B, -(-H // stride), -(-W // stride), D)
+    out = weight.new_empty(B, ceil_div(H, stride), ceil_div(W, stride), D)
     is_dense = images.is_contiguous() and weight.is_contiguous(memory_format=torch.channels_last)
     torch._check(
         is_dense and weight.dtype == torch.float16 and max(images.numel(), out.numel()) < 2**31,
@@ -51,7 +51,7 @@ def stem(images: Tensor, mean: Tensor, weight: Tensor, bias: Tensor, stride: int
     )
     pixels, blocks = out.numel() // D, (max(power_of_two(size), 16) for size in (D, 3 * side))
     arguments = images, mean, weight, bias, out, pixels, H, W, *out.shape[1:], stride, side, BLOCK_P, *blocks
-    launch(_stem_kernel, (-(-pixels // BLOCK_P),), *arguments)
+    launch(_stem_kernel, (ceil_div(pixels, BLOCK_P),), *arguments)
     return out.permute(0, 3, 1, 2)
 
 
@@ -82,7 +82,7 @@ def pool(x: Tensor) -> Tensor:
     """`pool_reference`, for a map that is channels last."""
     torch._check(x.is_contiguous(memory_format=torch.channels_last), lambda: "pooling takes a channels-last map")
     B, C, H, W = x.shape
-    out, block_c = x.new_empty(B, -(-H // 2), -(-W // 2), C), power_of_two(C)
+    out, block_c = x.new_empty(B, ceil_div(H, 2), ceil_div(W, 2), C), power_of_two(C)
     pixels, block_p = out.numel() // C, max(BLOCK_POOL // block_c, 1)
-    launch(_pool_kernel, (-(-pixels // block_p),), x, out, pixels, H, W, *out.shape[1:], block_p, block_c)
+    launch(_pool_kernel, (ceil_div(pixels, block_p),), x, out, pixels, H, W, *out.shape[1:], block_p, block_c)
     return out.permute(0, 3, 1, 2)

@@ -67,6 +67,11 @@ def prefetch(start: Pointer, size: Int, OVERLAP: tl.constexpr) -> None:
         )  # fmt: skip
 
 
+def ceil_div(size: int, block: int) -> int:
+    """The number of blocks that cover `size`."""
+    return (size + block - 1) // block
+
+
 def power_of_two(size: int) -> int:
     """The smallest that is no less than `size`."""
     return 1 << (size - 1).bit_length()
