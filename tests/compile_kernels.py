@@ -47,7 +47,7 @@ def launches(dtype, N, D, C):
         crop.crop_into(crops, frame.to(depth), torch.zeros((1, 4), dtype=torch.int32), "visible", "bgr")
     if dtype != torch.bfloat16:
         sizes = 3, 640, 640, 360, 640, *frame.shape[:2], *frame.stride()[:2], 2, -1, 0, 114
-        arguments = frame, zeros(256, 3), zeros(3, 640, 640), *sizes, detector_input.BLOCK_P
+        arguments = frame, zeros(3, 256), zeros(3, 640, 640), *sizes, detector_input.BLOCK_P
         recorded.append((detector_input._input_kernel, arguments, {}))
     with torch.no_grad():
         epilogue.epilogue_(maps(D, 8), zeros(D), maps(D, 8))

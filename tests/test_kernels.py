@@ -159,31 +159,38 @@ def test_16_bit_crops_equal_the_cpu_preprocessing_within_one_grey_level(shape, c
     np.testing.assert_array_equal(out[3].cpu().numpy(), expected[3])  # halving is exact, so the percentiles are too
 
 
+RESIZERS = {
+    "bilinear": cv2.resize,
+    "antialiased": lambda picture, size: Image.fromarray(picture).resize(size, Image.Resampling.BILINEAR),
+    "area": lambda picture, size: cv2.resize(picture, size, interpolation=cv2.INTER_AREA),
+}
+
+
 @pytest.mark.parametrize(
-    ("view", "resized", "channels", "antialias", "bgr"),
+    ("view", "resized", "channels", "resampling", "bgr"),
     [
-        (np.s_[:], (13, 20), 3, False, True),
-        (np.s_[3:, 5:25], (18, 7), 3, False, False),
-        (np.s_[:], (18, 20), 3, True, False),
-        (np.s_[:7], (18, 20), 1, True, True),
-        (np.s_[:5, :6, 1], (17, 20), 3, False, True),
-        (np.s_[:1, :1, 0], (18, 18), 1, False, False),
+        pytest.param(np.s_[:], (13, 20), 3, "bilinear", True, id="padded below"),
+        pytest.param(np.s_[3:, 5:25], (18, 7), 3, "bilinear", False, id="a tile"),
+        pytest.param(np.s_[:5, :6, 1], (17, 20), 3, "bilinear", True, id="grey and enlarged"),
+        pytest.param(np.s_[:1, :1, 0], (18, 18), 1, "bilinear", False, id="one pixel"),
+        pytest.param(np.s_[:7, :45], (18, 20), 3, "antialiased", False, id="smoothed one way"),
+        pytest.param(np.s_[:48, :36], (16, 12), 1, "area", True, id="a third, made grey"),
+        pytest.param(np.s_[:30, :40, 0], (15, 20), 1, "area", False, id="a half"),
+        pytest.param(np.s_[:9, :20, 0], (9, 20), 1, "area", False, id="the same size"),
     ],
-    ids=["padded below", "a tile", "smoothed", "made grey", "grey and enlarged", "one pixel"],
 )
-def test_a_detector_s_input_equals_opencv_s_or_pillow_s_within_one_grey_level(view, resized, channels, antialias, bgr):
+def test_a_detector_s_input_equals_opencv_s_or_pillow_s_within_one_grey_level(view, resized, channels, resampling, bgr):
     frame = np.random.default_rng(0).integers(256, size=(50, 77, 3), dtype=np.uint8)
     picture, (height, width) = frame[view], resized
     canvas = np.full((18, 20, 3), 114, np.uint8)
-    smoothed = Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR)
-    canvas[:height, :width] = np.atleast_3d(smoothed if antialias else cv2.resize(picture, (width, height)))
+    canvas[:height, :width] = np.atleast_3d(RESIZERS[resampling](picture, (width, height)))
     canvas = cv2.cvtColor(canvas, cv2.COLOR_RGB2GRAY)[..., None] if channels == 1 else canvas[..., :: -1 if bgr else 1]
     offsets = np.float32([1000, 2000, 3000])[:channels]
-    levels = np.arange(256, dtype=np.float32)[:, None] + offsets
+    levels = np.arange(256, dtype=np.float32) + offsets[:, None]
 
     out = torch.full((channels, 18, 20), torch.nan, device=DEVICE)
     pointers = torch.from_numpy(frame).to(DEVICE)[view], torch.from_numpy(levels).to(DEVICE), out
-    integers = DeviceInput(picture, None, (18, 20), resized, 114, levels, antialias, bgr).kernel_integers()
+    integers = DeviceInput(picture, None, (18, 20), resized, 114, levels, resampling, bgr).kernel_integers()
     support.launch(detector_input._input_kernel, (2,), *pointers, *integers, detector_input.BLOCK_P)
     errors = out.permute(1, 2, 0).cpu().numpy() - offsets - canvas
     assert np.abs(errors).max() <= 1

@@ -41,10 +41,10 @@ def test_on_a_gpu_the_detector_s_input_and_the_crops_come_from_one_upload(bundle
     assert device_copy(frame)
 
     expected = np.pad(cv2.resize(FRAME, (64, 48)), [(0, 16), (0, 0), (0, 0)]).transpose(2, 0, 1)[None].astype(dtype)
-    levels = np.repeat(np.arange(256, dtype=dtype)[:, None], 3, axis=1)
+    levels = np.tile(np.arange(256, dtype=dtype), (3, 1))
     made = torch.from_numpy(np.full_like(expected, np.nan, order="C")).cuda()
     torch.cuda.synchronize()
-    DeviceInput(frame, lambda: expected, (64, 64), (48, 64), 0, levels).write_to(made.data_ptr())
+    DeviceInput(frame, lambda: expected, (64, 64), (48, 64), 0, levels, "bilinear").write_to(made.data_ptr())
     np.testing.assert_allclose(made.cpu().numpy(), expected, atol=1)
     assert "wrongly" not in caplog.text
 

@@ -124,7 +124,7 @@ def variants() -> list[Variant]:
     crop_arguments = {"rects": "*i32", "out": "*u8"} | _typed("i32", "H W row column red channel grey")
     crop_tile = {"BLOCK_P": crop.BLOCK_P}
     stretch_tile = crop_tile | {"BLOCK_V": crop.BLOCK_V}
-    input_integers = _typed("i32", "C H W resized_H resized_W frame_H frame_W row column red channel antialias padding")
+    input_integers = "C H W resized_H resized_W frame_H frame_W row column red channel resampling padding"
     return [
         *general,
         *aligned,
@@ -134,7 +134,7 @@ def variants() -> list[Variant]:
             Variant(
                 f"detector_input_{dtype}",
                 detector_input._input_kernel,
-                {"frame": "*u8"} | _typed(f"*{dtype}", "levels out") | input_integers,
+                {"frame": "*u8"} | _typed(f"*{dtype}", "levels out") | _typed("i32", input_integers),
                 unit_strides=[],
                 tile={"BLOCK_P": detector_input.BLOCK_P},
                 switches={},

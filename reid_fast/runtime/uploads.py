@@ -6,12 +6,15 @@ its copy on the GPU asks `device_copy` for it.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 
 from reid_fast.core.types import Color, Pixels, Size
 from reid_fast.data.frames import DeviceFrame, crop_layout
+
+# OpenCV's INTER_LINEAR; Pillow's BILINEAR, which smooths a picture as it shrinks; and INTER_AREA by a whole factor.
+Resampling = Literal["bilinear", "antialiased", "area"]
 
 
 class Uploader(Protocol):
@@ -59,8 +62,8 @@ class DeviceInput:
         size: The input's height and width.
         resized: The size of the picture in its top left corner.
         padding: The grey level of the rest.
-        levels: (256, C): the value that each grey level becomes, in the input's type. With one channel, it is grey.
-        antialias: Whether the picture is smoothed as it shrinks.
+        levels: (C, 256): the value that each grey level becomes, in the input's type. With one channel, it is grey.
+        resampling: How the picture is resized.
         bgr: Whether three channels are in OpenCV's order.
     """
 
@@ -70,7 +73,7 @@ class DeviceInput:
     resized: Size
     padding: int
     levels: Pixels
-    antialias: bool = False
+    resampling: Resampling
     bgr: bool = False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Pixels:
@@ -84,7 +87,8 @@ class DeviceInput:
 
     def kernel_integers(self) -> tuple[int, ...]:
         """The arguments of `kernels.detector_input` that follow its pointers."""
-        channels = self.levels.shape[1]
+        channels = len(self.levels)
         color: Color = "bgr" if self.bgr and channels == 3 else "rgb"
         strides = crop_layout(self.picture.strides, "visible", color)[:4]
-        return channels, *self.size, *self.resized, *self.picture.shape[:2], *strides, int(self.antialias), self.padding
+        resampling = get_args(Resampling).index(self.resampling)
+        return channels, *self.size, *self.resized, *self.picture.shape[:2], *strides, resampling, self.padding

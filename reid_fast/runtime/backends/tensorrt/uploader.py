@@ -17,7 +17,7 @@ from reid_fast.runtime.uploads import DeviceInput, Upload, device_copy
 logger = logging.getLogger(__name__)
 
 _KERNELS = {"float32": "detector_input_fp32", "float16": "detector_input_fp16"}  # by the input's type
-_LARGEST_TABLE = 256 * 3 * 4  # of a `DeviceInput`'s levels, in bytes
+_LARGEST_TABLE = 3 * 256 * 4  # of a `DeviceInput`'s levels, in bytes
 _MAX_LEVELS_APART = 2  # OpenCV and Pillow round along the way, and the kernel only at the end
 
 
@@ -92,5 +92,5 @@ class FrameUploader:
         made = np.empty_like(expected)
         self._device.download(made, address)
         self._device.wait()
-        one_level = np.abs(np.diff(values.levels, axis=0)).max()
+        one_level = np.abs(np.diff(values.levels)).max()
         return bool(np.abs(made - expected).max() < (_MAX_LEVELS_APART + 0.5) * one_level)
