@@ -68,7 +68,9 @@ class OnnxNetwork:
             so there it has to agree with its own form in fp32 again.
 
     Attributes:
-        simplify: Set it to a function that takes needless work out of a copy of the graph, for the trimmed form.
+        example_outputs: The outputs for `example`.
+        simplify: Takes needless work out of a copy of the graph, for the trimmed form. It is set afterwards, as only
+            `example_outputs` show what kind of detector this is.
     """
 
     def __init__(
@@ -101,9 +103,9 @@ class OnnxNetwork:
         self._openers[exact] = lambda: shared  # by every contest
         if self._backend.uses_gpu or probes is not None or self._has_winner(None):
             self._contests[None] = self._new_contest(None)
-            self._contests[None].prepare(example, probes or ())
+            self.example_outputs = self._contests[None].prepare(example, probes or ())
         else:
-            self._exact.run(example)
+            self.example_outputs = self._exact.run(example)
 
     def run(self, inputs: Tensors, unpadded: Size | None = None) -> Tensors:
         """The outputs by name.
@@ -171,6 +173,9 @@ class _Unpadded(Session):
 
     def run(self, inputs: Tensors) -> Tensors:
         return {**self._session.run(_cut_to(self._size, inputs)), UNPADDED_SIZE: np.array(self._size)}
+
+    def close(self) -> None:
+        self._session.close()
 
 
 def _cut_to(size: Size, inputs: Tensors) -> Tensors:

@@ -45,7 +45,7 @@ class ExportedModel:
         example = self._inputs(np.full((self._graph.channels, height, width), 0.5), self._graph.size)
         self._network = OnnxNetwork(model, example, backend, self._agree, threads, precision=self._graph.precision)
         try:
-            outputs = self._as_floats(self._network.run(example))
+            outputs = self._as_floats(self._network.example_outputs)
             self.family = find_family(self._graph, outputs, family)
             self._family = FAMILIES[self.family]
             candidates = self._family.decode(outputs, self._graph)
@@ -55,7 +55,8 @@ class ExportedModel:
             raise
 
         if simplify := self._family.simplify:
-            class_count = max(self.person_classes) + 1
+            class_count = max(self.person_classes) + 1  # later classes are not read, and a simplified graph lacks them
+            self._graph = replace(self._graph, class_count=class_count)
             self._network.simplify = lambda graph: simplify(graph, class_count)
         preprocessing = self._family.preprocessing
         levels = (np.arange(256)[:, None] - np.array(preprocessing.mean)) / preprocessing.deviation
