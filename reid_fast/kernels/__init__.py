@@ -1,1 +1,1 @@
-"""Triton kernels as torch custom ops, each beside its plain PyTorch reference."""
+"""Triton kernels, a file for each operation. Each has a plain reference, which it has to agree with."""

@@ -33,15 +33,6 @@ def epilogue_(x: Tensor, bias: Tensor, shortcut: Tensor | None) -> Tensor:
     other = x if shortcut is None else shortcut
     dense = all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, other)) and bias.is_contiguous()
     torch._check(dense and other.shape == x.shape, lambda: "the epilogue takes channels-last maps of one shape")
-    launch(
-        _epilogue_kernel,
-        (ceil_div(x.numel(), BLOCK),),
-        x,
-        bias,
-        other,
-        x.numel(),
-        len(bias),
-        shortcut is not None,
-        BLOCK,
-    )
+    grid = (ceil_div(x.numel(), BLOCK),)
+    launch(_epilogue_kernel, grid, x, bias, other, x.numel(), len(bias), shortcut is not None, BLOCK)
     return x

@@ -53,12 +53,12 @@ def device_copy(pixels: Pixels) -> DeviceFrame | None:
 
 @dataclass(frozen=True)
 class DeviceInput:
-    """A detector's (1, C, H, W) input that is still to be made from an uploaded picture. A session on the GPU has it
-    made there. To anything else it is an array, which `on_host` makes.
+    """A detector's (1, C, H, W) input that is still to be made from an uploaded picture. A session on the GPU takes
+    it in place of an array.
 
     Args:
         picture: An uploaded frame or a view of one, in RGB or grey.
-        on_host: Makes the same input on the CPU.
+        on_host: Makes the same input on the CPU, as its reference.
         size: The input's height and width.
         resized: The size of the picture in its top left corner.
         padding: The grey level of the rest.
@@ -75,9 +75,6 @@ class DeviceInput:
     levels: Pixels
     resampling: Resampling
     bgr: bool = False
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Pixels:
-        return np.asarray(self.on_host(), dtype)
 
     def write_to(self, address: int) -> None:
         """Make it at this address on the GPU."""

@@ -14,6 +14,7 @@ Launch standin_launch;
 int standin_live;      /* allocations, streams, modules, graphs and context references not yet released */
 int standin_capturing;
 int standin_graph_launches;
+int standin_bytes_uploaded;
 void (*standin_replay)(void* graph);
 void* standin_graph;
 static __thread int depth;
@@ -46,7 +47,12 @@ int cuMemAlloc(void** memory, size_t size) { return size > setting("STANDIN_MEMO
 int cuMemFree(void* memory) { return give(memory); }
 int cuMemAllocHost(void** memory, size_t size) { return take(memory, size); }
 int cuMemFreeHost(void* memory) { return give(memory); }
-int cuMemcpyHtoDAsync(void* to, void* from, size_t size, void* stream) { NEEDS_CONTEXT; memcpy(to, from, size); return 0; }
+int cuMemcpyHtoDAsync(void* to, void* from, size_t size, void* stream) {
+  NEEDS_CONTEXT;
+  standin_bytes_uploaded += size;
+  memcpy(to, from, size);
+  return 0;
+}
 int cuMemcpyDtoHAsync(void* to, void* from, size_t size, void* stream) { NEEDS_CONTEXT; memcpy(to, from, size); return 0; }
 
 /* Cubins are refused, as by a driver that is too old for them, so a module is the PTX of its kernel. */

@@ -1,5 +1,6 @@
 """Finding the groups of operations in a traced network that one kernel can replace."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ class Group(NamedTuple):
 
 def group_from(node: fx.Node) -> Group | None:
     """The group that is built around this node, if there is one."""
-    finders: dict[Any, Any] = {
+    finders: dict[object, Callable[[fx.Node], Group | None]] = {
         aten.conv2d.default: _conv_group,
         aten.linear.default: _linear_group,
         aten.max_pool2d.default: _pool_group,

@@ -1,6 +1,6 @@
 """The ways to compute each fused group of operations. The tuner chooses among them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,7 @@ def _attention_on(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tenso
         return attention.attention_reference(q, k, v)
 
 
-def _tiled(kernel: Callable[..., Tensor], tilings: Any, result: Tensor) -> Implementations:
+def _tiled(kernel: Callable[..., Tensor], tilings: Iterable[tuple[int, ...]], result: Tensor) -> Implementations:
     """The kernels that multiply matrices take fp16 alone."""
     if result.dtype != torch.float16:
         return {}

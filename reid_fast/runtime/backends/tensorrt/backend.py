@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reid_fast.core.cuda import has_gpu
-from reid_fast.formats.bundle import Bundle, Graph, Precision
+from reid_fast.formats.bundle import Bundle, Graph, Precision, is_bundle
 from reid_fast.runtime.backends.base import NO_GPU, Backend, Sessions
 from reid_fast.runtime.backends.tensorrt.cache import CachedEngine, EngineCache, current_target
 from reid_fast.runtime.backends.tensorrt.device import adapter
 from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY, compile_plugins
+from reid_fast.runtime.backends.tensorrt.uploader import FrameUploader
 from reid_fast.runtime.backends.tensorrt.worker import Job, Verification, run_in_child
 from reid_fast.runtime.cache import short_hash
 from reid_fast.runtime.contest import Winners
@@ -67,6 +68,9 @@ class TensorRTBackend(Backend):
         remedy = f"Run: reid-fast check {shlex.quote(str(bundle.folder))}"
         engines = {graph: _cache_of(bundle, graph).require(remedy) for graph in bundle.graphs}
         return lambda graph: _open_runner(bundle, engines[graph])
+
+    def uploader(self, model: Path) -> FrameUploader | None:
+        return FrameUploader(Bundle.open(model)) if is_bundle(model) else None
 
     def sessions(self, model: "onnx.ModelProto", threads: int | None, precision: Precision = "fp32") -> Sessions:
         from reid_fast.runtime.fp16 import with_fp16_body

@@ -46,4 +46,4 @@ def load_plugins_in(folder: Path, trt: Any) -> None:
     registry = trt.get_plugin_registry()
     is_loaded = any(creator.name == "ReidNca" for creator in registry.all_creators)
     if not is_loaded and not registry.load_library(str(library)):
-        raise ReidError(f"TensorRT could not load {library}. Build the engine again with reid-fast build.")
+        raise ReidError(f"TensorRT could not load {library}. Delete {folder}, and run reid-fast check again.")

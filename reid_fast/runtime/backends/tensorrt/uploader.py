@@ -76,7 +76,7 @@ class FrameUploader:
                     self._kernels = {}
                 self._checked.add(kind)
             if not self._kernels:
-                on_host = np.ascontiguousarray(values)
+                on_host = np.ascontiguousarray(values.on_host())
                 self._device.upload(address, on_host)
             self._device.wait()
 
@@ -88,7 +88,7 @@ class FrameUploader:
         kernel.launch(grid, (picture.pointer, self._levels, address), values.kernel_integers())
 
     def _matches_host(self, values: DeviceInput, address: int) -> bool:
-        expected = np.ascontiguousarray(values)
+        expected = np.ascontiguousarray(values.on_host())
         made = np.empty_like(expected)
         self._device.download(made, address)
         self._device.wait()
