@@ -76,6 +76,10 @@ class DeviceInput:
     resampling: Resampling
     bgr: bool = False
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 1, len(self.levels), *self.size
+
     def write_to(self, address: int) -> None:
         """Make it at this address on the GPU."""
         upload = upload_of(self.picture)

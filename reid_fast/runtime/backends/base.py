@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from reid_fast.embedder import Embedder
 from reid_fast.formats.bundle import Bundle, Graph, Precision
 from reid_fast.runtime.contest import Winners
 from reid_fast.runtime.engine import OpenRunner, Session
@@ -52,8 +52,8 @@ class Backend(ABC):
     def opener(self, bundle: Bundle, threads: int | None) -> OpenRunner:
         """A function that opens the bundle's graphs. Raises at once if one of them has to be prepared first."""
 
-    def uploader(self, model: Path) -> Uploader | None:
-        """What lets its `sessions` and the model in this folder share one copy of each frame on the GPU, if any."""
+    def uploader(self, model: Embedder) -> Uploader | None:
+        """What lets its `sessions` and this model share one copy of each frame on the GPU, if any."""
         return None
 
     def sessions(self, model: "onnx.ModelProto", threads: int | None, precision: Precision = "fp32") -> Sessions:

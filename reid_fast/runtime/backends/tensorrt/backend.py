@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reid_fast.core.cuda import has_gpu
+from reid_fast.embedder import Embedder
 from reid_fast.formats.bundle import Bundle, Graph, Precision, is_bundle
 from reid_fast.runtime.backends.base import NO_GPU, Backend, Sessions
 from reid_fast.runtime.backends.tensorrt.cache import CachedEngine, EngineCache, current_target
@@ -69,8 +70,8 @@ class TensorRTBackend(Backend):
         engines = {graph: _cache_of(bundle, graph).require(remedy) for graph in bundle.graphs}
         return lambda graph: _open_runner(bundle, engines[graph])
 
-    def uploader(self, model: Path) -> FrameUploader | None:
-        return FrameUploader(Bundle.open(model)) if is_bundle(model) else None
+    def uploader(self, model: Embedder) -> FrameUploader | None:
+        return FrameUploader(Bundle.open(model.folder, model.modalities[0])) if is_bundle(model.folder) else None
 
     def sessions(self, model: "onnx.ModelProto", threads: int | None, precision: Precision = "fp32") -> Sessions:
         from reid_fast.runtime.fp16 import with_fp16_body
