@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +19,6 @@ from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.video.reader import Video, VideoFrame
-from reid_fast.runtime.backends.cpu.processor import allowed_cores
 
 logger = logging.getLogger(__name__)
 
@@ -40,16 +38,6 @@ def boxes_from_file(file: MotFile) -> Detect:
 
 def boxes_from_detector(detector: Callable[[Pixels, Color], Detections], color: Color) -> Detect:
     return lambda _, pixels: detector(pixels, color)
-
-
-def share_cores(every: int) -> tuple[int, int | None]:
-    """For a detector that runs on one of `every` frames of a recording: how many workers, and the threads of each.
-
-    Two frames on half of the cores each are done sooner than one after the other on all, whose threads wait for each
-    other at every layer. But where frames are skipped, the few that are read ahead seldom hold two to search.
-    """
-    cores = allowed_cores() or os.cpu_count() or 1
-    return (2, cores // 2) if every == 1 and cores > 1 else (1, None)
 
 
 class Summary(NamedTuple):
@@ -117,7 +105,10 @@ class Camera:
         return self._frame_number(self._last_place)
 
     def expect(self, frame: VideoFrame) -> None:
-        """Begin on a frame whose turn is yet to come. That changes when the work is done, and never its result."""
+        """Begin on a frame whose turn is yet to come. That changes when the work is done, and never its result.
+
+        Call it for all of the camera's frames, or for none.
+        """
         if self._workers and self._frames:  # the first frame settles the modality
             # This takes the frames in between to be readable. If one is not, `look` makes up for it.
             is_due = (self._expected_frames - self._next_detection) % self._every == 0
