@@ -13,6 +13,7 @@ import onnx.parser
 import pytest
 from PIL import Image
 
+from reid_fast.onboard.detection.thermal import draw_figure
 from reid_fast.runtime.backends.tensorrt.plugins import LIBRARY
 from tests.helpers import ROOT, python, unpack_bundle
 
@@ -103,6 +104,7 @@ def test_a_bundle_without_kernels_has_its_frames_cropped_on_the_cpu(on_standin, 
     code = """if True:
         import pathlib, sys, types, numpy, reid_fast
         from reid_fast.formats.bundle import Bundle
+        from reid_fast.runtime.backends import BACKENDS
         from reid_fast.runtime.check import check_bundle
 
         print(check_bundle(Bundle.open(pathlib.Path(sys.argv[1])), "tensorrt", [1], 0).notes)
@@ -111,6 +113,7 @@ def test_a_bundle_without_kernels_has_its_frames_cropped_on_the_cpu(on_standin, 
         got = reid_fast.load(sys.argv[1], "tensorrt").embed_boxes(on_device, [(3, 4, 50, 80)], "visible")
         want = reid_fast.load(sys.argv[1], "cpu").embed_boxes(view, [(3, 4, 50, 80)], "visible")
         assert numpy.allclose(got, want, atol=1e-4)
+        assert BACKENDS["tensorrt"].uploader(reid_fast.load(sys.argv[1], "cpu")).upload(view) is view
     """
     result = on_standin("-c", code, without_kernels, XDG_CACHE_HOME=str(without_kernels / "manifest.json"))
     assert "kept the plain graph" in result.stdout
@@ -161,3 +164,49 @@ def test_check_gallery_and_track_never_import_onnx_runtime(on_standin, without_k
     assert all(f"Detector: The {precision} graph takes" in first.stderr for precision in ("fp32", "fp16"))
     assert "Building" not in second.stderr
     assert "Detector: " not in second.stderr
+
+
+# Its one person moves with the mean of each colour, and would be far off if two were swapped or the padding were wrong.
+COLOUR_DETECTOR = """
+<ir_version: 10, opset_import: ["": 19],
+ metadata_props: ["task": "detect", "end2end": "True", "names": "{0: 'person'}"]>
+detector (float[1, 3, 32, 32] images) => (float[1, 1, 6] output0)
+<int64[2] sides = {2, 3}, int64[4] picked = {0, 1, 2, 0}, float[4] reach = {8, 8, 16, 12},
+ float[4] corners = {0, 0, 14, 10}, float[1, 2] score_and_class = {0.9, 0}, int64[1] first = {0}>
+{
+    colours = ReduceMean<keepdims = 0>(images, sides)
+    spread = Gather<axis = 1>(colours, picked)
+    moves = Mul(spread, reach)
+    box = Add(corners, moves)
+    row = Concat<axis = 1>(box, score_and_class)
+    output0 = Unsqueeze(row, first)
+}
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("modality", "detector"), [("visible", "exported"), ("infrared", "exported"), ("infrared", "built-in")]
+)
+def test_track_uploads_a_frame_once_and_finds_the_cpu_s_boxes(on_standin, cli, bundles, tmp_path, modality, detector):
+    picture = np.random.default_rng(0).integers(50, 60, size=(90, 150), dtype=np.uint8)
+    draw_figure(picture, x=60, y=45, height=40, level=230)
+    frame = picture if modality == "infrared" else (picture[..., None] * [1, 0.6, 0.1]).astype(np.uint8)
+    (tmp_path / "frames").mkdir()
+    for number in range(1, 5):
+        Image.fromarray(np.roll(frame, number, axis=1)).save(tmp_path / "frames" / f"{number}.png")
+    onnx.save(onnx.parser.parse_model(COLOUR_DETECTOR), tmp_path / "d.onnx")
+    options = ["--modality", modality, *(["--detector", tmp_path / "d.onnx"] if detector == "exported" else [])]
+    arguments = bundles["fp32"], tmp_path / "frames", *options, "--backend"
+
+    assert on_standin(*check(bundles["fp32"])).returncode == 0
+    on_gpu = on_standin(ROOT / "tests" / "standin" / "track.py", *arguments, "tensorrt")
+    (got,), (expected,) = (
+        json.loads(output.splitlines()[-1])["tracks"] for output in (on_gpu.stdout, cli("track", *arguments, "cpu").out)
+    )
+    np.testing.assert_allclose(got["box"], expected["box"], atol=0.5)
+    assert "wrongly" not in on_gpu.stderr
+    *_, third, fourth = (json.loads(line[5:]) for line in on_gpu.stderr.splitlines() if line.startswith("GPU: "))
+    assert fourth["kernels"] == ["crop_u8", "detector_input_fp32"]
+    assert frame.nbytes < fourth["bytes"] < frame.nbytes + 3200  # the rest is the tables of levels, and the box
+    assert fourth["allocations"] == third["allocations"]

@@ -117,7 +117,8 @@ class Finder:
             self._loaded = reid_fast.Detector(
                 self.detector, chosen.name, self.tiles, self.person_class, self.family, threads
             )
-        return Camera(model, boxes_from_detector(self._loaded, color), modality, color, every, workers=workers)
+        detect, uploader = boxes_from_detector(self._loaded, color), chosen.uploader(model)
+        return Camera(model, detect, modality, color, every, workers=workers, uploader=uploader)
 
     def check_length(self, summary: "Summary") -> None:
         if self._mot_file and summary.last_number:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
-from reid_fast.core.types import Color, Pixels
+from reid_fast.core.types import Color, Pixels, Size
 from reid_fast.data.preprocess import to_intensity
 from reid_fast.formats.thermal import LARGEST_PERSON, SIDE_MULTIPLE
 
@@ -36,26 +36,38 @@ def _tone_mapped(counts: Pixels) -> Pixels:
     return cv2.convertScaleAbs(np.maximum(counts, cold) - cold, alpha=255 / max(span, 1))
 
 
-def pyramid(picture: Pixels) -> Iterator[tuple[Pixels, int]]:
-    """The picture and ever smaller copies, until the network could find someone who fills one. Each comes with the
+def pyramid_sizes(height: int, width: int) -> Iterator[tuple[Size, int]]:
+    """A picture's size and ever smaller ones, until the network could find someone who fills one. Each comes with the
     factor from its pixels to the picture's.
     """
-    factor = math.ceil(math.sqrt(picture.size / MAX_PIXELS))
-    picture = _reduced(picture, factor) if factor > 1 else picture
-    yield picture, factor
-    while max(picture.shape) > LARGEST_PERSON and min(picture.shape) >= _REDUCTION:
-        picture, factor = _reduced(picture, _REDUCTION), factor * _REDUCTION
+    factor = math.ceil(math.sqrt(height * width / MAX_PIXELS))
+    while True:
+        size = max(height // factor, 1), max(width // factor, 1)
+        yield size, factor
+        if max(size) <= LARGEST_PERSON or min(size) < _REDUCTION:
+            return
+        factor *= _REDUCTION
+
+
+def pyramid(picture: Pixels) -> Iterator[tuple[Pixels, int]]:
+    """The picture at each of `pyramid_sizes`, with that size's factor. Each copy is made from the one before."""
+    last_factor = 1
+    for (height, width), factor in pyramid_sizes(*picture.shape):
+        step, last_factor = factor // last_factor, factor
+        if step > 1:
+            whole_blocks = picture[: height * step, : width * step]
+            picture = cv2.resize(whole_blocks, (width, height), interpolation=cv2.INTER_AREA)
         yield picture, factor
 
 
-def _reduced(picture: Pixels, factor: int) -> Pixels:
-    height, width = (max(side // factor, 1) for side in picture.shape)
-    return cv2.resize(picture[: height * factor, : width * factor], (width, height), interpolation=cv2.INTER_AREA)
+def input_size(height: int, width: int) -> Size:
+    """That of the network's input for a picture of this size."""
+    return height + -height % SIDE_MULTIPLE, width + -width % SIDE_MULTIPLE
 
 
 def network_input(picture: Pixels) -> Pixels:
     """(1, 1, H, W) in fp32, padded below and to the right with the picture's mean."""
-    below, right = (-side % SIDE_MULTIPLE for side in picture.shape)
+    below, right = np.subtract(input_size(*picture.shape), picture.shape).tolist()
     if below or right:
         picture = cv2.copyMakeBorder(picture, 0, below, 0, right, cv2.BORDER_CONSTANT, value=cv2.mean(picture))
     return picture.astype(np.float32)[None, None]

@@ -12,7 +12,9 @@ import driver
 import numpy as np
 
 import reid_fast
+from reid_fast.runtime.backends import BACKENDS
 from reid_fast.runtime.backends.tensorrt.device import adapter
+from reid_fast.runtime.uploads import DeviceInput, device_copy
 
 on_pycuda = sys.argv[2] == "pycuda"
 if on_pycuda:
@@ -27,6 +29,30 @@ frame = np.random.default_rng(0).integers(256, size=(90, 120, 3), dtype=np.uint8
 tinted = (frame[..., :1] * [1, 0.8, 0.9]).astype(np.uint8)  # as infrared, many colours would be refused
 boxes = [[k, 2 * k, 30 + 4 * k, 85] for k in range(10)] + [[500, 0, 600, 9]]
 cpu = reid_fast.load(sys.argv[1], "cpu")
+
+
+def check_uploads(model):
+    """One copy of a frame serves the crops and a detector's input, which the CPU makes if the kernel's is wrong."""
+    uploader = BACKENDS["tensorrt"].uploader(model)
+    uploaded, before = uploader.upload(frame), driver.counter("bytes_uploaded")
+    vectors = model.embed_boxes(uploaded[5:], boxes[:1], "visible")
+    np.testing.assert_allclose(vectors, cpu.embed_boxes(frame[5:], boxes[:1], "visible"), atol=5e-3)
+    assert driver.counter("bytes_uploaded") - before < 100
+
+    for dtype, error in (("float32", 0), ("float16", 0), ("float32", 3)):
+        tile = uploaded[3:12, 7 : 20 + error]
+        expected = tile.transpose(2, 0, 1)[None].astype(dtype) + error
+        size, levels = tile.shape[:2], np.tile(np.arange(256, dtype=dtype), (3, 1))
+        values = DeviceInput(tile, expected.copy, size, size, 0, levels, "bilinear")
+        for is_first in (True, False):
+            made = np.zeros(values.shape, dtype)
+            driver.launched.clear()
+            values.write_to(made.ctypes.data)
+            np.testing.assert_array_equal(made, expected)
+            assert bool(driver.launched) == (is_first or not error)
+    assert device_copy(uploader.upload(frame)) is None
+
+
 with reid_fast.load(sys.argv[1]) as model:
     assert model.backend == "tensorrt"
     crops = [tinted[k:, k:] for k in range(19)]
@@ -43,5 +69,6 @@ with reid_fast.load(sys.argv[1]) as model:
     for source in (tinted, counts, SimpleNamespace(__cuda_array_interface__=counts.__array_interface__)):
         expected = cpu.embed_boxes(tinted if source is tinted else counts, boxes[8:], "infrared", "black-hot")
         np.testing.assert_allclose(model.embed_boxes(source, boxes[8:], "infrared", "black-hot"), expected, atol=5e-3)
+    check_uploads(model)
     assert driver.counter("live") > 0
 assert driver.counter("live") == int(on_pycuda)  # the pycuda adapter keeps its one reference to the context

@@ -88,7 +88,8 @@ class Runtime:
     def __init__(self, logger): ...
 
     def deserialize_cuda_engine(self, plan):
-        return Engine(onnx.load_from_string(plan))
+        # TensorRT works out the outputs' shapes from the inputs'.
+        return Engine(onnx.shape_inference.infer_shapes(onnx.load_from_string(plan), data_prop=True))
 
 
 class Engine:

@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -19,6 +20,7 @@ from reid_fast.onboard.detection.graph import SIZE_INPUT, describe
 from reid_fast.runtime.backends import BackendName
 from reid_fast.runtime.engine import Session, Tensors
 from reid_fast.runtime.onnx_network import UNPADDED_SIZE, OnnxNetwork
+from reid_fast.runtime.uploads import DeviceInput, upload_of
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +68,8 @@ class ExportedModel:
 
     def prepare(self, pixels: Pixels, color: Color) -> Pixels:
         """A frame as `detect` takes it, whole or in parts."""
+        if pixels.ndim == 2 and color != "black-hot" and upload_of(pixels):  # a view stays on the GPU
+            return np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
         return for_display(pixels, color)
 
     def close(self) -> None:
@@ -73,7 +77,7 @@ class ExportedModel:
 
     def detect(self, picture: Pixels, session: Session | None = None) -> Detections:
         """In the picture's own pixels, before suppression. A `session` runs another form of the same network."""
-        inputs = self.inputs_for(picture)
+        inputs = self._inputs_on_gpu(picture) if upload_of(picture) else self.inputs_for(picture)
         outputs = session.run(inputs) if session else self._network.run(inputs, self._unpadded_size(picture))
         boxes, scores = self._people(outputs)
         if SIZE_INPUT not in self._graph.input_types:
@@ -94,6 +98,21 @@ class ExportedModel:
             channel[:height, :width] = cv2.LUT(plane, levels)
             channel[height:] = channel[:height, width:] = levels[_PADDING_LEVEL]
         return self._inputs(values, picture.shape[:2])
+
+    def _inputs_on_gpu(self, picture: Pixels) -> dict[str, Any]:
+        """`inputs_for`, with the image left for the GPU to make from an uploaded picture."""
+        name, preprocessing = self._graph.image_input, self._family.preprocessing
+        image = DeviceInput(
+            picture,
+            on_host=lambda: self.inputs_for(picture)[name],
+            size=self._graph.size,
+            resized=self._resized_size(picture),
+            padding=_PADDING_LEVEL,
+            levels=self._input_levels.astype(self._graph.input_types[name]),
+            resampling="antialiased" if preprocessing.antialias else "bilinear",
+            bgr=preprocessing.bgr,
+        )
+        return {name: image, **self._size_input(picture.shape[:2])}
 
     def _resized_size(self, picture: Pixels) -> Size:
         """The part of the input that is not padding."""
@@ -120,9 +139,13 @@ class ExportedModel:
 
     def _inputs(self, values: Pixels, frame_size: Size) -> Tensors:
         """The graph's inputs, from CxHxW values."""
-        height, width = frame_size
-        arrays = {self._graph.image_input: values[None], SIZE_INPUT: np.array([[width, height]])}
-        return {name: np.ascontiguousarray(arrays[name], dtype) for name, dtype in self._graph.input_types.items()}
+        name = self._graph.image_input
+        return {name: np.ascontiguousarray(values[None], self._graph.input_types[name]), **self._size_input(frame_size)}
+
+    def _size_input(self, frame_size: Size) -> Tensors:
+        """Empty unless the graph takes the frame's width and height."""
+        types = self._graph.input_types
+        return {SIZE_INPUT: np.array([frame_size[::-1]], types[SIZE_INPUT])} if SIZE_INPUT in types else {}
 
     def _as_floats(self, outputs: Tensors) -> Outputs:
         return {name: outputs[name].astype(np.float32, copy=False) for name in self._graph.output_names}

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import cv2
 import numpy as np
@@ -11,7 +13,7 @@ from scipy.special import expit, logit
 from reid_fast.core.errors import ReidError
 from reid_fast.core.geometry import areas_of, intersections
 from reid_fast.core.types import Color, Pixels, Size
-from reid_fast.data.thermal import network_input, pyramid, to_grey
+from reid_fast.data.thermal import input_size, network_input, pyramid, pyramid_sizes, to_grey
 from reid_fast.formats.thermal import (
     FORMAT,
     FORMAT_KEY,
@@ -27,6 +29,7 @@ from reid_fast.runtime.backends import BackendName
 from reid_fast.runtime.engine import Tensors
 from reid_fast.runtime.int8 import is_quantised, without_quantisation
 from reid_fast.runtime.onnx_network import OnnxNetwork, backend_for_onnx
+from reid_fast.runtime.uploads import DeviceInput, upload_of
 
 _MAX_OPEN_SIZES = 12
 _SMALLEST_IN_REDUCED = 22  # pixels; anyone smaller in a reduced frame is seen better in the one before it
@@ -35,6 +38,8 @@ _LARGEST_BOX = 1.25 * LARGEST_PERSON
 
 _MIN_LOGIT, _NEIGHBOURS = float(logit(MIN_SCORE)), np.ones((3, 3), np.uint8)
 _NOBODY = Detections(np.zeros((0, 4)), np.zeros(0))
+
+_GREY_LEVELS = np.arange(256, dtype=np.float32)[None]  # which the network takes as they are
 
 _PROBES = 5
 # Two precisions agree if, at the points that either gives a score of MIN_SCORE, they differ on average by no more than:
@@ -75,8 +80,7 @@ class ThermalModel:
     def detect(self, picture: Pixels) -> Detections:
         """In the picture's own pixels, before suppression."""
         found = _NOBODY
-        for level, (reduced, factor) in enumerate(pyramid(picture)):
-            values = network_input(reduced)
+        for level, (values, factor) in enumerate(_inputs(picture)):
             boxes, scores = decode(self._network(values.shape[2:]).run({INPUT: values})[OUTPUT])
             sides = (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
             suits_level = (sides <= _LARGEST_BOX) & (sides >= (_SMALLEST_IN_REDUCED if level else 0))
@@ -99,6 +103,23 @@ class ThermalModel:
             network = OnnxNetwork(exact, example, self._backend, maps_agree, self._threads, int8, probes(size))
         self._networks[size] = network
         return network
+
+
+def _inputs(picture: Pixels) -> Iterator[tuple[Any, int]]:
+    """The network's input at each level of the pyramid, with its factor. An uploaded picture's are left to the GPU."""
+    if not upload_of(picture):
+        yield from ((network_input(reduced), factor) for reduced, factor in pyramid(picture))
+        return
+
+    def on_host(level: int) -> Pixels:
+        reduced, _ = list(pyramid(picture))[level]
+        return network_input(reduced)
+
+    for level, (size, factor) in enumerate(pyramid_sizes(*picture.shape)):
+        whole_blocks = picture[: size[0] * factor, : size[1] * factor]
+        mean = round(cv2.mean(whole_blocks)[0])
+        values = DeviceInput(whole_blocks, partial(on_host, level), input_size(*size), size, mean, _GREY_LEVELS, "area")
+        yield values, factor
 
 
 def _with_parts_doubted(smaller: Detections, larger: Detections) -> Detections:

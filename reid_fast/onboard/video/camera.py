@@ -19,6 +19,7 @@ from reid_fast.onboard.detection.boxes import Detections
 from reid_fast.onboard.detection.mot import MotFile
 from reid_fast.onboard.stopwatch import Stopwatch
 from reid_fast.onboard.video.reader import Video, VideoFrame
+from reid_fast.runtime.uploads import Uploader
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class Camera:
         frame_number: Gives the number to report for a frame, from its place in the source.
         workers: How many threads may call `detect` at once, for the frames that are announced with `expect`. With 0,
             each frame is worked on when its turn comes, in the caller's thread.
+        uploader: Puts each frame that is searched on the GPU, once for both the detector and the tracker's crops.
 
     Attributes:
         original: The picture as the source gave it, to draw on.
@@ -90,6 +92,7 @@ class Camera:
         every: int = 1,
         frame_number: Callable[[int], int] = int,
         workers: int = 0,
+        uploader: Uploader | None = None,
     ) -> None:
         self.modality, self.color = modality, color
         self.is_readable = False  # whether the last frame was
@@ -97,6 +100,7 @@ class Camera:
         self._frames = self._unreadable_frames = self._next_detection = self._expected_frames = 0
         self._first_place = self._last_place = 0  # in the source
         self._workers = ThreadPoolExecutor(workers, "detection") if workers else None
+        self._uploader = uploader
         self._begun: dict[VideoFrame, Future[_Examined]] = {}
 
     @property
@@ -154,6 +158,8 @@ class Camera:
         except ReidError as error:
             return _Examined(original, error=error)
         read = time.perf_counter()
+        if with_detector and self._uploader:
+            pixels = self._uploader.upload(pixels)
         found = self._detect(frame.number, pixels) if with_detector else None
         return _Examined(original, pixels, None, found, read - began, time.perf_counter() - read)
 
