@@ -58,7 +58,7 @@ def test_cuda_12_6_accepts_the_ptx_for_orin(tmp_path):
     codes = [
         subprocess.call([ptxas, "-arch=sm_87", p, "-o", tmp_path / "out"]) for p in compiled_kernels().glob("*.ptx")
     ]
-    assert codes == [0] * 20
+    assert codes == [0] * 22
 
 
 def test_without_a_context_the_launcher_returns_an_error(build):
