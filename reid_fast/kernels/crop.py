@@ -7,7 +7,7 @@ from torch import Tensor
 from reid_fast.core.types import Color, Modality
 from reid_fast.data.frames import crop_layout
 from reid_fast.kernels.resize import taps
-from reid_fast.kernels.support import ALL_REGISTERS, Float, Int, Pointer, Tile, jit, launch, tl
+from reid_fast.kernels.support import ALL_REGISTERS, Float, Int, Pointer, Tile, ceil_div, jit, launch, tl
 
 BLOCK_P, BLOCK_V = 256, 1024
 # Triton would compile again, in the middle of a stream, when one of these first is or is not 1 or a multiple of 16.
@@ -35,6 +35,12 @@ def _blend(
 
 
 @jit
+def luma(r: Tile, g: Tile, b: Tile) -> Tile:
+    """OpenCV's grey, from int32 levels."""
+    return (9798 * r + 19235 * g + 3735 * b + 16384) >> 15
+
+
+@jit
 def _fill(
     source: Pointer, rect: Pointer, out: Pointer, pixel: Tile, H: Int, W: Int,
     row: Int, column: Int, channel: Int, grey: Int, low: Float, gain: Float,
@@ -48,11 +54,11 @@ def _fill(
     r = _blend(source, top, bottom, left, right, down, across, low, gain)
     g = _blend(source + channel, top, bottom, left, right, down, across, low, gain)
     b = _blend(source + 2 * channel, top, bottom, left, right, down, across, low, gain)
-    luma = (9798 * r + 19235 * g + 3735 * b + 16384) >> 15
-    luma = tl.where(grey == 2, 255 - luma, luma)
-    tl.store(out + 3 * pixel, tl.where(grey != 0, luma, r).to(tl.uint8), inside)
-    tl.store(out + 3 * pixel + 1, tl.where(grey != 0, luma, g).to(tl.uint8), inside)
-    tl.store(out + 3 * pixel + 2, tl.where(grey != 0, luma, b).to(tl.uint8), inside)
+    level = luma(r, g, b)
+    level = tl.where(grey == 2, 255 - level, level)
+    tl.store(out + 3 * pixel, tl.where(grey != 0, level, r).to(tl.uint8), inside)
+    tl.store(out + 3 * pixel + 1, tl.where(grey != 0, level, g).to(tl.uint8), inside)
+    tl.store(out + 3 * pixel + 2, tl.where(grey != 0, level, b).to(tl.uint8), inside)
 
 
 @jit(do_not_specialize=_VARY_BY_FRAME)
@@ -127,4 +133,4 @@ def crop_into(out: Tensor, frame: Tensor, rects: Tensor, modality: Modality, col
     if frame.dtype == torch.uint16:
         launch(_stretch_kernel, (len(rects),), *arguments, BLOCK_V, maxnreg=ALL_REGISTERS)
     else:
-        launch(_crop_kernel, (len(rects), -(-H * W // BLOCK_P)), *arguments)
+        launch(_crop_kernel, (len(rects), ceil_div(H * W, BLOCK_P)), *arguments)

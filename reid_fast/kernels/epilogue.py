@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from reid_fast.kernels.support import Int, Pointer, await_inputs, jit, launch, tl
+from reid_fast.kernels.support import Int, Pointer, await_inputs, ceil_div, jit, launch, tl
 
 BLOCK = 1024
 
@@ -33,7 +33,6 @@ def epilogue_(x: Tensor, bias: Tensor, shortcut: Tensor | None) -> Tensor:
     other = x if shortcut is None else shortcut
     dense = all(t.is_contiguous(memory_format=torch.channels_last) for t in (x, other)) and bias.is_contiguous()
     torch._check(dense and other.shape == x.shape, lambda: "the epilogue takes channels-last maps of one shape")
-    launch(
-        _epilogue_kernel, (-(-x.numel() // BLOCK),), x, bias, other, x.numel(), len(bias), shortcut is not None, BLOCK
-    )
+    grid = (ceil_div(x.numel(), BLOCK),)
+    launch(_epilogue_kernel, grid, x, bias, other, x.numel(), len(bias), shortcut is not None, BLOCK)
     return x
