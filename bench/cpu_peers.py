@@ -14,7 +14,7 @@ from reid_fast.runtime.backends.cpu.openvino import import_openvino
 from reid_fast.runtime.engine import SessionRunner
 
 STOCK, NNCF, ORT_INT8 = "stock.onnx", "nncf.xml", "quantised.onnx"
-PIECE = 8  # a batch of 64 outgrows the processor's cache, so OpenVINO is also given it in pieces of this size
+PIECE = 8  # a batch of 64 may outgrow the processor's cache, so OpenVINO is also given it in pieces of this size
 
 
 def write_stock_models(network, modality, calibration, folder):

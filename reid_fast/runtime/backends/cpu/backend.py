@@ -24,7 +24,7 @@ ONNX_RUNTIME, OPENVINO, OPENVINO_BF16 = "ONNX Runtime", "OpenVINO", "OpenVINO bf
 
 # A graph of up to this size compiles in a fraction of a second, and a compiled copy for each batch size costs little.
 _SMALL_GRAPH_BYTES = 16 << 20
-_BATCH_SIZES, _BATCH_SIZES_OF_A_SMALL_GRAPH = (1, 8), (1, 2, 4, 8)
+_BATCH_SIZES, _BATCH_SIZES_OF_A_SMALL_GRAPH = (1, 8), (1, 2, 4, 8, 32)
 _SECONDS_PER_BATCH_SIZE = 0.2
 # bf16's mean loss of cosine may be this share of what parity allows one picture, as the probes are few. Their lowest
 # cosine would be no guide: it is that of a blank picture, which loses far more than any person does.
