@@ -37,6 +37,7 @@ lint: $(VENV)/.installed
 # TrackEval asks for an OpenCV that would overwrite ours, and needs neither that nor its other pins here.
 bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps trackeval pycocotools tabulate
+	$(BIN)/pip install --quiet nncf
 	$(BIN)/pytest bench --benchmark $(ARGS)
 
 # Every GPU test and benchmark, with $(PYTHON) as it is: nothing is installed or downloaded.

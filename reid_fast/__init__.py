@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from reid_fast.onboard.video.reader import read_video
     from reid_fast.runtime.load import load
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "BoxEmbedder",
     "Detector",
