@@ -160,13 +160,28 @@ def test_onnx_runtime_s_telemetry_never_starts(bundles, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+WORKING_THREADS = """
+import pathlib, sys, numpy, reid_fast
+from reid_fast.runtime.backends.cpu import backend
+
+def nanoseconds():
+    tasks = pathlib.Path("/proc/self/task").iterdir()
+    return {task: int((task / "schedstat").read_text().split()[0]) for task in tasks}
+
+backend.chosen_runtime = lambda *_: sys.argv[2]
+model, images = reid_fast.load(sys.argv[1], "cpu", threads=int(sys.argv[3])), numpy.zeros((8, 9, 9), "u1")
+model.embed(images)
+before = nanoseconds()
+for _ in range(50):
+    model.embed(images)
+print(sum(spent - before.get(task, 0) > 500_000 for task, spent in nanoseconds().items()))
+"""
+
+
 @pytest.mark.parametrize("runtime", ["ONNX Runtime", "OpenVINO"])
-def test_one_thread_means_no_pool(bundles, runtime):
-    code = (
-        "import os, sys, numpy, reid_fast; from reid_fast.runtime.backends.cpu import backend;"
-        "backend.chosen_runtime = lambda *_: sys.argv[2];"
-        "model = reid_fast.load(sys.argv[1], 'cpu', threads=int(sys.argv[3]));"
-        "model.embed(numpy.zeros((8, 9, 9), 'u1')); print(len(os.listdir('/proc/self/task')))"
-    )
-    one, two = (int(python("-c", code, bundles["fp32"], runtime, threads).stdout) for threads in (1, 2))
+def test_one_thread_means_that_no_other_works(bundles, runtime):
+    """OpenVINO starts threads that then sleep, so it is their time that counts, and not their number."""
+    command = "-c", WORKING_THREADS, bundles["fp32"], runtime
+    one, two = (int(python(*command, threads, OPENBLAS_NUM_THREADS="1").stdout) for threads in (1, 2))
+    assert one == 1
     assert one < two or os.cpu_count() == 1
