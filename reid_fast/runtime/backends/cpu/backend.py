@@ -6,7 +6,10 @@ from functools import partial
 from importlib.metadata import distributions
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from reid_fast.core.errors import ReidError
+from reid_fast.core.types import Codes, Pixels, Vectors
 from reid_fast.formats.bundle import Bundle, Graph, Precision
 from reid_fast.runtime.backends.base import Backend, Sessions
 from reid_fast.runtime.backends.cpu import onnx_runtime, processor
@@ -30,6 +33,14 @@ _SECONDS_PER_BATCH_SIZE = 0.2
 # cosine would be no guide: it is that of a blank picture, which loses far more than any person does.
 _BF16_MARGIN = 0.15
 _CONTEST = "runtime"
+# This ONNX Runtime, the last for Python 3.10, gets HFF's batches wrong in int8 with AMX, and single pictures right.
+_WRONG_BATCHES_WITH_AMX = "1.23."
+
+
+class _OneAtATime(SessionRunner):
+    def run(self, pixels: Pixels, codes: Codes) -> Vectors:
+        run_one = super().run
+        return np.concatenate([run_one(pixels[k : k + 1], codes[k : k + 1]) for k in range(len(pixels))])
 
 
 def _is_small(bundle: Bundle, graph: Graph) -> bool:
@@ -43,8 +54,10 @@ def _on_onnx_runtime(bundle: Bundle, graph: Graph, threads: int | None = None, k
         from reid_fast.runtime.backends.cpu.widen import read_widened
 
         model = read_widened(bundle.folder / graph.cpu_file)
-    # int8 depends on the processor's instructions.
-    return SessionRunner(OnnxRuntimeSession(model, threads=threads), bundle.manifest.precision != "int8")
+    session, is_int8 = OnnxRuntimeSession(model, threads=threads), bundle.manifest.precision == "int8"
+    if is_int8 and processor.has_amx() and (_version("onnxruntime") or "").startswith(_WRONG_BATCHES_WITH_AMX):
+        return _OneAtATime(session)
+    return SessionRunner(session, same_on_every_machine=not is_int8)  # int8 depends on the processor's instructions
 
 
 def _on_openvino(

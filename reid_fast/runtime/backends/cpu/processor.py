@@ -22,6 +22,10 @@ def has_bf16() -> bool:
     return re.search(r"(avx512|amx)_bf16", description()) is not None
 
 
+def has_amx() -> bool:
+    return "amx_int8" in description()
+
+
 def allowed_cores() -> int | None:
     """How many this process may use, if taskset or a cpuset keeps it from some."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
