@@ -8,6 +8,7 @@ import numpy as np
 
 from bench.peers import stock_onnx
 from reid_fast.formats.bundle import IMAGES, MODALITY
+from reid_fast.formats.networks import EdgeConfig
 from reid_fast.runtime.backends.cpu import processor
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cpu.openvino import import_openvino
@@ -23,7 +24,7 @@ def write_stock_models(network, modality, calibration, folder):
     if not (folder / STOCK).exists():
         (folder / STOCK).write_bytes(stock_onnx(network, modality).SerializeToString())
     if not (folder / NNCF).exists():
-        _quantise_with_nncf(folder, calibration, has_attention=not network.config.learns_from_teacher)
+        _quantise_with_nncf(folder, calibration, has_attention=not isinstance(network.config, EdgeConfig))
     if not (folder / ORT_INT8).exists():
         _quantise_with_onnx_runtime(folder, calibration)
 

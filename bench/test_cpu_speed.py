@@ -15,6 +15,7 @@ import torch
 import torch._inductor.config
 
 from bench import cpu_peers, peers
+from bench.test_engines import LOWEST_COSINE
 from bench.timing import speed_up
 from reid_fast.export.probes import calibration_probes, real_probes
 from reid_fast.formats.networks import EdgeConfig
@@ -22,8 +23,6 @@ from reid_fast.models.devices import setting
 from reid_fast.models.registry import create_network
 from reid_fast.runtime.parity import Probes
 
-LOWEST_COSINE = {"int8": 0.97, "fp16": 0.999}  # of our engines, in order to be timed
-PEERS_LOWEST_COSINE = 0.8  # lenient, as a peer's mAP stands beside its time
 MANY_WEIGHTS = 100_000_000  # from which only one contender is in memory at a time, and in int8 alone
 TRAINED_STEPS = 100  # with fewer, mAP means nothing
 TURN_SECONDS = 0.03  # short, as a shared host's speed can double from one second to the next
@@ -70,10 +69,19 @@ def openers_for(subject, batch, precisions, with_pytorch):
     return openers | {our_name(each): lambda shape, each=each: subject.engine(each).embed_pixels for each in precisions}
 
 
+def cosine_to_be_timed(name):
+    """The lowest that a contender may have. A peer in int8 is let off lightly, as its mAP stands beside its time."""
+    of_ours = {our_name(precision): cosine for precision, cosine in LOWEST_COSINE.items()}
+    if name in of_ours:
+        return of_ours[name]
+    if "int8" in name:
+        return 0.8
+    return 0.99 if "bf16" in name else 0.999
+
+
 def checked_call(name, embed, probes):
-    limits = {our_name(precision): cosine for precision, cosine in LOWEST_COSINE.items()}
     cosines = (embed(probes.images, probes.modality) * probes.embeddings).sum(axis=1)
-    assert cosines.min() >= limits.get(name, PEERS_LOWEST_COSINE), name
+    assert cosines.min() >= cosine_to_be_timed(name), name
     return partial(embed, probes.images, probes.modality)
 
 

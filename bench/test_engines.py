@@ -87,7 +87,7 @@ def time_batches(subject, timer, batches, contenders_for):
     return times
 
 
-def speed_up(ours, theirs):
+def speed_up_cell(ours, theirs):
     """Over the fastest of `theirs`."""
     finished = [time["ms"] for time in theirs if time != OUT_OF_MEMORY]
     return f"{min(finished) / ours['ms']:.2f}" if finished and ours != OUT_OF_MEMORY else "-"
@@ -99,7 +99,7 @@ def record_speed(record, title, subject, times, peers_of):
         row = {"Model": subject.name, "Path": name} | {f"Batch {batch}": time for batch, time in by_batch.items()}
         if name in peers_of:
             row["Speed-up"] = ", ".join(
-                speed_up(time, [times[peer][batch] for peer in peers_of[name]]) for batch, time in by_batch.items()
+                speed_up_cell(time, [times[peer][batch] for peer in peers_of[name]]) for batch, time in by_batch.items()
             )
         record(title, row)
 
