@@ -131,6 +131,25 @@ def test_a_forked_child_can_embed_and_exit(bundles, runtime):
     assert result.stdout.strip() == "0", result.stderr
 
 
+SIGNALLED = """
+import concurrent.futures, gc, signal, sys
+from reid_fast.runtime.backends.cpu.openvino import OpenVinoSession
+
+sessions = [OpenVinoSession(sys.argv[1], "f32", [1], 1) for _ in range(3)]
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+other_thread = concurrent.futures.ThreadPoolExecutor()
+for end_one in (lambda: sessions.pop(1), sessions.pop, lambda: other_thread.submit(sessions.clear).result()):
+    end_one()
+    gc.collect()
+    signal.raise_signal(signal.SIGINT)
+"""
+
+
+def test_ctrl_c_is_handled_in_whatever_order_and_thread_openvino_s_sessions_end(bundles):
+    result = python("-c", SIGNALLED, bundles["fp32"] / "model.onnx")
+    assert (result.returncode, result.stdout.split()) == (0, ["handled"] * 3), result.stderr
+
+
 def test_where_onnx_runtime_would_abort_openvino_runs_or_the_remedy_is_given(bundles, monkeypatch, tmp_path):
     """`make test-arm` has the real thing."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

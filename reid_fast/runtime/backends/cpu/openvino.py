@@ -30,6 +30,19 @@ def import_openvino() -> Any:
         del sys.modules[_CONVERTER]
 
 
+def _new_core() -> Any:
+    """An OpenVINO core whose CPU plugin has been loaded, by a thread that has since ended.
+
+    The plugin gives the thread that loads it a stack for signal handlers, and frees that stack with the core. Unless
+    cores end in that thread and in reverse order, the thread keeps a freed stack, and Ctrl-C then crashes the process.
+    """
+    core = import_openvino().Core()
+    loader = threading.Thread(target=core.get_versions, args=["CPU"])
+    loader.start()
+    loader.join()
+    return core
+
+
 class _Request:
     """A compiled model with its inputs and outputs as arrays. Filling those is cheaper than passing new ones."""
 
@@ -79,9 +92,8 @@ class OpenVinoSession(Session):
             return self._core.compile_model(graph(), "CPU", settings)
 
         with explained("OpenVINO"):
-            openvino = import_openvino()
-            self._core = openvino.Core()
-            machine = openvino.get_version(), processor.description(), processor.allowed_cores()
+            self._core = _new_core()
+            machine = import_openvino().get_version(), processor.description(), processor.allowed_cores()
             for batch in sorted(batch_sizes, reverse=True):
                 if graph_hash:
                     conditions = graph_hash, batch, machine
