@@ -197,11 +197,16 @@ def test_rounding_keeps_each_filter_s_sum_and_moves_no_weight_by_a_whole_step():
     assert np.abs((rounded - weight).sum(axis=(2, 3))).max() <= 0.5 + 1e-4
 
 
-def test_edge_s_stem_is_in_int8_on_a_cpu(made):
-    bundle = Bundle.open(made.bundle("edge", "int8"))
-    graph = gs.import_onnx(onnx.load(bundle.file(bundle.graphs[0].cpu_file)))
-    stem = next(node for node in graph.nodes if node.op == "Conv")
-    assert [stem.i(0).op, stem.i(1).op, stem.o().o().op] == ["DequantizeLinear", "DequantizeLinear", "QuantizeLinear"]
+def test_edge_s_stem_and_the_layer_that_reads_it_are_in_int8_on_a_cpu(made, tmp_path, monkeypatch):
+    monkeypatch.setattr(int8, "BUDGET", 0)  # so that every layer counts as sensitive
+    model = reid_fast.load(made.source("edge", "int8"), "cpu")
+    writer = GraphWriter(tmp_path, "int8", [generated_probes(model, extremes=False)], quantises_stem=True)
+    written = writer.write(export_graph(model.network, "visible"), "model", model.modalities)
+    graph = gs.import_onnx(onnx.load(tmp_path / written.cpu_file))
+    stem, second, *others = (node for node in graph.nodes if node.op == "Conv")
+    rounding = stem.i(0).i(), stem.i(1), stem.o().o(), second.i(0), second.i(1)
+    assert {node.op for node in rounding} == {"QuantizeLinear", "DequantizeLinear"}
+    assert all(isinstance(node.inputs[1], gs.Constant) for node in others)
     assert "Sub" not in {node.op for node in graph.nodes}
 
 

@@ -240,11 +240,11 @@ def quantise_for_cpu(graph: gs.Graph, ranges: Ranges, sensitive: Collection[str]
                 output = output.outputs[0].outputs[0]
             activations |= {t.name: (node, t, list(t.outputs)) for t in (x, output) if t.name not in sensitive}
     for node, x, readers in activations.values():
-        quantise_unsigned(rewriter, node, x, ranges, readers)
+        replace_input(x, unsigned_round_trip(rewriter, node, x, ranges), readers)
     graph.cleanup().toposort()
 
 
-def quantise_unsigned(rewriter: Quantiser, node: gs.Node, x: gs.Tensor, ranges: Ranges, readers: list[gs.Node]) -> None:
-    """Make `readers` read the activation `x` of `node`'s stage through uint8, over its whole range."""
+def unsigned_round_trip(rewriter: Quantiser, node: gs.Node, x: gs.Tensor, ranges: Ranges) -> gs.Tensor:
+    """The activation `x` of `node`'s stage, after it has been through uint8 over its whole range."""
     scale, low = _unsigned_scale(ranges, x), _span(ranges, x)[0]
-    replace_input(x, rewriter.round_trip(node, x, scale, np.uint8(round(-low / scale))), readers)
+    return rewriter.round_trip(node, x, scale, np.uint8(round(-low / scale)))
