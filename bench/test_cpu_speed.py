@@ -7,6 +7,7 @@ It needs the openvino extra and NNCF. --full adds PyTorch, eager and compiled.
 
 import copy
 import gc
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -28,8 +29,8 @@ TRAINED_STEPS = 100  # with fewer, mAP means nothing
 TURN_SECONDS = 0.03  # short, as a shared host's speed can double from one second to the next
 
 
-def weights_of(subject):
-    return sum(weight.numel() for weight in subject.reference.network.parameters())
+def is_huge(subject):
+    return sum(weight.numel() for weight in subject.reference.network.parameters()) > MANY_WEIGHTS
 
 
 def is_a_smaller_edge(subject):
@@ -42,7 +43,7 @@ def write_peers(subject):
     modality = subject.reference.modalities[0]
     network = copy.deepcopy(subject.reference.network).cpu()
     calibration = subject.kept("calibration", lambda: calibration_probes(subject.reference, subject.dataset))
-    if weights_of(subject) > MANY_WEIGHTS:
+    if is_huge(subject):
         calibration = calibration[:4]  # the quantisers hold every activation of every picture
     if network.config.streams_per_modality:
         calibration = calibration.only([modality])
@@ -103,41 +104,54 @@ def mean_ap(subject, embed, batch):
     return round(100 * subject.scores(vectors[: len(truth.images)]).mean_ap, 1)
 
 
+def can_be_scored(subject):
+    """Whether the run has learnt something, and one graph embeds all of its test pictures."""
+    recipe = subject.run.recipe
+    has_one_stream = len(subject.reference.modalities) == 1 or not recipe.model.streams_per_modality
+    return recipe.schedule.steps >= TRAINED_STEPS and has_one_stream
+
+
+def race(subject, timer, openers, probes):
+    """By name, the time of each contender on this batch, and the mAP of those that are scored at its size."""
+    batch, calls, times, scores = len(probes.images), {}, {}, {}
+    for name, open_contender in openers.items():
+        embed = open_contender(probes.images.shape)
+        calls[name] = checked_call(name, embed, probes)
+        if can_be_scored(subject) and "int8" in name and batch == cpu_peers.PIECE:
+            scores[name] = mean_ap(subject, embed, batch)
+        if is_huge(subject):  # timed alone, and freed before the next is opened
+            times |= timer.race(calls, f"batch {batch}")
+            calls.clear()
+            del embed
+            gc.collect()
+    if is_a_smaller_edge(subject):
+        calls |= larger_edge_calls(subject, batch)
+    if calls:
+        times |= timer.race(calls, f"batch {batch}", TURN_SECONDS)
+    return times, scores
+
+
 def test_speed_on_a_cpu(subject, timer, record, batches, full):
     pytest.importorskip("openvino")
-    is_huge = weights_of(subject) > MANY_WEIGHTS
-    precisions = ["int8"] if is_huge else ["fp16", "int8"]
+    precisions = ["int8"] if is_huge(subject) else ["fp16", "int8"]
     for precision in precisions:  # built now, before the peers take their memory
         subject.bundle(precision)
     write_peers(subject)
     pictures = subject.kept("checked", lambda: real_probes(subject.reference, subject.dataset))
     pictures = pictures.only(subject.reference.modalities[:1])
-    has_one_stream = len(subject.reference.modalities) == 1 or not subject.run.recipe.model.streams_per_modality
-    is_scored = subject.run.recipe.schedule.steps >= TRAINED_STEPS and has_one_stream
 
-    rows = {}
+    cells, mean_aps = defaultdict(dict), {}
     torch.compiler.reset()
     for batch in batches:
-        probes, calls, times = pictures[np.arange(batch) % len(pictures.images)], {}, {}
+        probes = pictures[np.arange(batch) % len(pictures.images)]
         with setting(torch._inductor.config, "freezing", True):
-            for name, open_contender in openers_for(subject, batch, precisions, full).items():
-                embed = open_contender(probes.images.shape)
-                calls[name] = checked_call(name, embed, probes)
-                row = rows.setdefault(name, {"Model": subject.name, "Path": name})
-                if is_scored and "int8" in name and batch == cpu_peers.PIECE:
-                    row["mAP"] = mean_ap(subject, embed, batch)
-                if is_huge:
-                    times |= timer.race(calls, f"batch {batch}")
-                    calls = embed = {}
-                    gc.collect()
-        if is_a_smaller_edge(subject):
-            calls |= larger_edge_calls(subject, batch)
-        times |= timer.race(calls, f"batch {batch}", TURN_SECONDS) if calls else {}
+            times, scores = race(subject, timer, openers_for(subject, batch, precisions, full), probes)
+        mean_aps |= scores
         for name, time in times.items():
-            rows.setdefault(name, {"Model": subject.name, "Path": name})[f"Batch {batch}"] = time
+            cells[name][f"Batch {batch}"] = time
         record("CPU speed-ups", {"Model, batch": f"{subject.name}, {batch}"} | speed_ups(times, precisions))
-    for row in rows.values():
-        record("CPU speed", row)
+    for name, row in cells.items():
+        record("CPU speed", {"Model": subject.name, "Path": name, **row, "mAP": mean_aps.get(name, "")})
 
 
 def speed_ups(times, precisions):
