@@ -14,7 +14,7 @@ _ANTIALIASED, _AREA = tl.constexpr(1), tl.constexpr(2)  # their places in `runti
 @jit
 def _filter(o: Tile, size_in: Int, size_out: Int, resampling: Int) -> tuple[Tile, Float]:
     """The centre of the filter for output position o, and how far it reaches each way, in input pixels."""
-    scale = size_in.to(tl.float32) / size_out
+    scale = tl.cast(size_in, tl.float32) / size_out  # a size of 1 arrives as a constant, which has no `to`
     reach = tl.where(resampling == _ANTIALIASED, tl.maximum(scale, 1.0), 1.0)
     return (o + 0.5) * scale - 0.5, tl.where(resampling == _AREA, scale / 2, reach)
 
