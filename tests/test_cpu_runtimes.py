@@ -11,6 +11,8 @@ import reid_fast
 from reid_fast.formats.bundle import Bundle
 from reid_fast.runtime.backends.cpu import backend as cpu
 from reid_fast.runtime.backends.cpu import compiled_models, onnx_runtime, processor
+from reid_fast.runtime.backends.cpu.bf16 import rounded_keeping_sums
+from reid_fast.runtime.backends.cpu.openvino import OpenVinoSession
 from reid_fast.runtime.engine import Engine
 from reid_fast.runtime.load import build_engine
 from reid_fast.runtime.parity import require_parity, stored_probes
@@ -55,6 +57,27 @@ for op, shape, weight_shape in [
 def test_the_largest_sums_do_not_saturate_without_vnni():
     result = python("-c", WITHOUT_VNNI, ONEDNN_MAX_CPU_ISA="AVX2")
     assert [float(error) < 0.04 for error in result.stdout.split()] == [True] * 3, (result.stdout, result.stderr)
+
+
+def test_rounding_to_bf16_keeps_each_filter_s_sum():
+    weight = np.random.default_rng(0).uniform(-1, 1, (16, 3, 7, 7)).astype(np.float32)
+    rounded, half_a_step = rounded_keeping_sums(weight), 2**-8
+    assert not (rounded.view(np.uint32) & 0xFFFF).any()
+    assert np.abs(rounded - weight).max() <= 2 * half_a_step
+    assert np.abs((rounded - weight).sum(axis=(2, 3))).max() <= half_a_step
+
+
+def test_the_graph_for_bf16_computes_the_same_and_its_head_stays_in_fp32(made):
+    bundle = Bundle.open(made.bundle("edge", "fp16"))
+    probes, file = stored_probes(bundle)["generated"], bundle.file("model.onnx")
+    vectors = OpenVinoSession(file, "f32", [1, 4], 1, rewrite_for_bf16=True).run(probes.inputs)["embeddings"]
+    assert (vectors * probes.embeddings).sum(axis=1).min() > 0.9999
+
+    if processor.has_bf16():
+        (request,) = OpenVinoSession(file, "bf16", [1], 1, rewrite_for_bf16=True)._requests.values()
+        floats = {layer.node_type: layer.exec_type.rpartition("_")[2] for layer in request._request.profiling_info}
+        assert (floats["Convolution"], floats["AvgPool"]) == ("bf16", "f32")
+        assert "FullyConnected" not in floats
 
 
 def test_a_damaged_compiled_model_is_replaced_and_old_ones_make_room(bundles, monkeypatch, tmp_path):

@@ -16,8 +16,8 @@ from reid_fast.core.errors import ReidError
 from reid_fast.core.types import Size
 from reid_fast.export import rewrites
 from reid_fast.export.trace import OPSET, export_onnx, to_model
+from reid_fast.formats.bundle import HEAD
 from reid_fast.formats.detector import METADATA_KEY, DetectorSettings
-from reid_fast.models.folded import HEAD
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.fp16 import after_the_last_products
 

@@ -8,8 +8,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper
 
 from reid_fast.export.ranges import Ranges, sum_of_squares_name
-from reid_fast.formats.bundle import Bundle, Graph
-from reid_fast.models.folded import HEAD
+from reid_fast.formats.bundle import HEAD, Bundle, Graph
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cpu.widen import widen
 from reid_fast.runtime.engine import Engine, Runner, Session, SessionRunner

@@ -21,9 +21,8 @@ from reid_fast.export import rewrites
 from reid_fast.export.editing import Rewriter, replace_input
 from reid_fast.export.ranges import bytes_per_image
 from reid_fast.export.trace import to_model
-from reid_fast.formats.bundle import EMBEDDINGS, IMAGES, MAX_BATCH, SOURCE, Bundle, Precision
+from reid_fast.formats.bundle import EMBEDDINGS, HEAD, IMAGES, MAX_BATCH, SOURCE, Bundle, Precision
 from reid_fast.formats.imported import MAX_SIDE, MIN_SIDE, PRESETS, ImportedConfig, Normalisation
-from reid_fast.models.folded import HEAD
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.backends.cpu.widen import widen
 from reid_fast.runtime.fp16 import after_the_last_products

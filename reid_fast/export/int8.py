@@ -14,8 +14,7 @@ from reid_fast.core.progress import progress
 from reid_fast.export.editing import Rewriter, replace_input
 from reid_fast.export.ranges import Ranges, channel_peaks
 from reid_fast.export.trace import to_model
-from reid_fast.formats.bundle import EMBEDDINGS
-from reid_fast.models.folded import HEAD
+from reid_fast.formats.bundle import EMBEDDINGS, HEAD
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 from reid_fast.runtime.parity import Probes
 

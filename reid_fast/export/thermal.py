@@ -13,8 +13,8 @@ from reid_fast.core.types import Pixels
 from reid_fast.export.editing import replace_input
 from reid_fast.export.int8 import Quantiser
 from reid_fast.export.trace import OPSET, export_onnx, to_model
+from reid_fast.formats.bundle import HEAD
 from reid_fast.formats.thermal import FORMAT, FORMAT_KEY, INPUT, OUTPUT, SIDE_MULTIPLE
-from reid_fast.models.folded import HEAD
 from reid_fast.models.thermal import ThermalNetwork
 from reid_fast.runtime.backends.cpu.onnx_runtime import OnnxRuntimeSession
 

@@ -30,6 +30,7 @@ KERNELS = "kernels"
 DEEPSTREAM = "deepstream"
 SHARED_GRAPH = "model"  # the name of a graph that serves every modality
 IMAGES, MODALITY, EMBEDDINGS = "images", "modality", "embeddings"  # the graphs' inputs and output
+HEAD = "head"  # every network's last stage. In a graph, a node's name begins with its stage and a slash
 MAX_BATCH = 1024
 
 Precision = Literal["fp32", "fp16", "int8"]

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from reid_fast.core.types import INFRARED
+from reid_fast.formats.bundle import HEAD
 from reid_fast.models.network import Network
 from reid_fast.models.pretrained import ResNet
-
-HEAD = "head"  # the name of every folded network's last stage
 
 
 class Folded(nn.Module):

@@ -5,8 +5,9 @@ import copy
 from torch import Tensor
 
 from reid_fast.core.types import Modality
+from reid_fast.formats.bundle import HEAD
 from reid_fast.models.edge.network import Edge
-from reid_fast.models.folded import HEAD, Folded, FoldedResNet
+from reid_fast.models.folded import Folded, FoldedResNet
 from reid_fast.models.operations import Operations
 from reid_fast.models.stripes import FoldedStripeHead, pool_stripes
 

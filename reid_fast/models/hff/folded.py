@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reid_fast.core.types import INFRARED, VISIBLE, Modality
-from reid_fast.models.folded import HEAD, Folded, FoldedResNet
+from reid_fast.formats.bundle import HEAD
+from reid_fast.models.folded import Folded, FoldedResNet
 from reid_fast.models.hff.network import HFF, MDA, NCA, Fusion
 from reid_fast.models.operations import Operations
 

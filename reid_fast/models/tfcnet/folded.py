@@ -5,7 +5,8 @@ import copy
 from torch import Tensor, nn
 
 from reid_fast.core.types import Modality
-from reid_fast.models.folded import HEAD, Folded, FoldedResNet
+from reid_fast.formats.bundle import HEAD
+from reid_fast.models.folded import Folded, FoldedResNet
 from reid_fast.models.operations import Operations
 from reid_fast.models.pretrained import resnet_stages
 from reid_fast.models.stripes import FoldedStripeHead, pool_stripes

@@ -66,7 +66,9 @@ def _on_openvino(
     sizes = _BATCH_SIZES_OF_A_SMALL_GRAPH if _is_small(bundle, graph) else _BATCH_SIZES
     batch_sizes = {min(size, bundle.manifest.max_batch) for size in sizes}
     graph_hash = bundle.manifest.files[graph.cpu_file].sha256 if keep else None
-    return SessionRunner(OpenVinoSession(bundle.file(graph.cpu_file), floats, batch_sizes, threads, graph_hash))
+    rewrite_for_bf16 = floats == "bf16" and bundle.manifest.precision == "fp16"  # int8's own error is far larger
+    file = bundle.file(graph.cpu_file)
+    return SessionRunner(OpenVinoSession(file, floats, batch_sizes, threads, graph_hash, rewrite_for_bf16))
 
 
 # Each opens a bundle's graph. With `keep`, whatever it compiles is cached for the next time.

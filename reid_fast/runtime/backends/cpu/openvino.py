@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reid_fast.runtime.backends.cpu import explained, processor
+from reid_fast.runtime.backends.cpu.bf16 import reduce_bf16_error
 from reid_fast.runtime.backends.cpu.compiled_models import cached_model
 from reid_fast.runtime.engine import Session, Tensors
 from reid_fast.runtime.fork import leak_in_forked_children
@@ -66,6 +67,7 @@ class OpenVinoSession(Session):
         batch_sizes: The sizes to compile for, 1 among them. A batch is run in pieces of these sizes.
         threads: The most threads to compute with.
         graph_hash: That of `model`. With it, what is compiled is kept in the cache.
+        rewrite_for_bf16: Whether to pass a bundle's graph through `reduce_bf16_error`.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class OpenVinoSession(Session):
         batch_sizes: Collection[int],
         threads: int | None,
         graph_hash: str | None = None,
+        rewrite_for_bf16: bool = False,
     ) -> None:
         settings = {
             "INFERENCE_PRECISION_HINT": floats,
@@ -85,7 +88,10 @@ class OpenVinoSession(Session):
 
         @functools.cache
         def graph() -> Any:
-            return self._core.read_model(model)
+            read = self._core.read_model(model)
+            if rewrite_for_bf16:
+                reduce_bf16_error(read, import_openvino().opset13)
+            return read
 
         def compile_for(batch: int) -> Any:
             graph().reshape({port: [batch, *list(port.partial_shape)[1:]] for port in graph().inputs})
@@ -96,7 +102,7 @@ class OpenVinoSession(Session):
             machine = import_openvino().get_version(), processor.description(), processor.allowed_cores()
             for batch in sorted(batch_sizes, reverse=True):
                 if graph_hash:
-                    conditions = graph_hash, batch, machine
+                    conditions = graph_hash, rewrite_for_bf16, batch, machine
                     compiled = cached_model(self._core, settings, conditions, functools.partial(compile_for, batch))
                 else:
                     compiled = compile_for(batch)
