@@ -59,7 +59,7 @@ class GraphWriter:
         images = self._calibration_images(modalities, _IMAGES_PER_SENSITIVITY_TRIAL)
         narrow = int8.find_narrow(graph) if self.skips_narrow_layers else ()
         float_on_gpu, float_on_cpu = int8.find_sensitive(graph, ranges, images, narrow)
-        if self.quantises_stem:  # the first layer's input is then rounded anyway, so floats would only cost time
+        if self.quantises_stem:  # the next layer reads its rounded output, so floats there would only cost time
             float_on_cpu -= {next(iter(layers))}
         float_on_gpu |= {key for key, nodes in layers.items() if any(node.name in fp32_nodes for node in nodes)}
         logger.info(

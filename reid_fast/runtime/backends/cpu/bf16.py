@@ -38,13 +38,16 @@ def rounded_keeping_sums(weight: NDArray[Any]) -> NDArray[Any]:
 
 
 def _write_out_projection(node: Any, ops: Any) -> None:
-    """The stripes' projection, (S, B, C) by (S, C, D), as a multiplication and a sum. Any other product stays.
+    """The projection of S stripes, (S, B, C) by (S, C, D), as a multiplication and a sum. Any other product stays.
 
-    OpenVINO keeps whatever follows a graph's last convolution or matrix product in fp32. That now includes the pooling
-    and the projection, which cause over half of the error, as no later layer averages theirs away.
+    OpenVINO keeps whatever follows a graph's last convolution or matrix product in fp32. Written out, the projection
+    and the pooling before it do. In bf16 they cause over half of the error, as no later layer averages theirs away.
     """
     weight = _weight_of(node)
-    if weight is None or weight.size > _SMALL_HEAD or {weight.ndim, len(node.get_input_partial_shape(0))} != {3}:
+    if weight is None or weight.size > _SMALL_HEAD:
+        return
+    is_one_product_per_stripe = weight.ndim == 3 and len(node.get_input_partial_shape(0)) == 3
+    if not is_one_product_per_stripe:
         return
     rows, columns = ops.unsqueeze(node.input_value(0), 2), np.ascontiguousarray(weight.transpose(0, 2, 1)[:, None])
     node.output(0).replace(ops.reduce_sum(ops.multiply(rows, columns), 3).output(0))
